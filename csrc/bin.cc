@@ -1,0 +1,60 @@
+// Binning on the host, straight from the caller's array. Twin: `bin_values` in jaxboost/kernels/host.py.
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "simd.h"
+
+namespace jaxboost {
+namespace {
+
+constexpr int kEdges = 256;  // per column, padded with infinity
+
+template <class T>
+void Bin(const char* values, int64_t n_rows, int64_t n_columns, int64_t row_stride, int64_t column_stride,
+         const double* edges, uint8_t* out, int64_t out_stride) {
+  constexpr int kTile = 256, kLanes = 8;  // a tile stays in cache; the lanes' searches overlap
+  for (int64_t tile = 0; tile < n_rows; tile += kTile) {
+    const int64_t end = std::min(tile + kTile, n_rows);
+    for (int64_t c = 0; c < n_columns; ++c) {
+      const double* column_edges = edges + c * kEdges;
+      for (int64_t first = tile; first < end; first += kLanes) {
+        double x[kLanes];
+        int64_t below[kLanes] = {};
+        for (int i = 0; i < kLanes; ++i) {
+          T value;
+          std::memcpy(&value, values + std::min(first + i, end - 1) * row_stride + c * column_stride, sizeof value);
+          x[i] = value;
+        }
+#pragma GCC unroll 8
+        for (int step = kEdges / 2; step > 0; step /= 2) {
+#pragma GCC unroll 8
+          for (int i = 0; i < kLanes; ++i) below[i] += step * (x[i] > column_edges[below[i] + step - 1]);
+        }
+        for (int i = 0; i < kLanes && first + i < end; ++i) out[(first + i) * out_stride + c] = below[i] + (x[i] == x[i]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+JB_EXPORT void jaxboost_bin(const char* values, int64_t item_size, int64_t n_rows, int64_t n_columns,
+                            int64_t row_stride, int64_t column_stride, const double* edges, uint8_t* out,
+                            int64_t out_stride) {
+  (item_size == 4 ? Bin<float> : Bin<double>)(values, n_rows, n_columns, row_stride, column_stride, edges, out, out_stride);
+}
+
+// Writes rows of `bins` into the columns of `out`.
+JB_EXPORT void jaxboost_transpose(const uint8_t* bins, int64_t n_rows, int64_t n_columns, uint8_t* out,
+                                  int64_t out_stride) {
+  constexpr int kTile = 256;
+  for (int64_t tile = 0; tile < n_rows; tile += kTile) {
+    const int64_t end = std::min(tile + kTile, n_rows);
+    for (int64_t c = 0; c < n_columns; ++c) {
+      for (int64_t row = tile; row < end; ++row) out[c * out_stride + row] = bins[row * n_columns + c];
+    }
+  }
+}
+
+}  // namespace jaxboost

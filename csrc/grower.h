@@ -1,0 +1,466 @@
+// Grows one tree from gradients. Twin: jaxboost/trees/grow.py.
+#pragma once
+
+#include <array>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "partition.h"
+#include "split.h"
+#include "team.h"
+
+namespace jaxboost {
+
+// In the order of `GrowSettings` in jaxboost/kernels/interface.py.
+struct Settings {
+  float reg_lambda, min_samples_leaf, colsample_bytree, colsample_bynode, category_smoothing, category_penalty;
+};
+
+struct Problem {
+  int64_t n_rows, n_columns, n_groups;
+  int max_leaves, max_depth;
+  bool best_first;
+  const uint8_t *bins, *columns, *active, *categorical, *groups;
+  const int32_t* n_bins;
+  Settings settings;
+};
+
+struct TreeInput {
+  const float *gradient, *curvature;
+  int n_gradients;
+  const int32_t* monotone;
+  uint32_t seed;
+};
+
+struct TreeOutput {
+  int32_t *children, *column;
+  uint8_t* left_bins;
+  float* gain;
+  int32_t* count;
+  uint16_t* leaf;
+};
+
+// Carves the buffer that XLA lends for one call. Pages that a tree does not reach are never touched.
+template <int S>
+struct Workspace {
+  using Stats = Statistics<S>;
+  static constexpr int kMostParts = 256;
+
+  Workspace(uintptr_t base, int64_t n_rows, int64_t n_columns, int64_t max_leaves) : end(base) {
+    Take(stored, n_rows * Stats::kStored);
+    Take(rows, n_rows);
+    Take(spare, n_rows);
+    Take(parts, kMostParts * Stats::kStrip);
+    Take(histograms, max_leaves * n_columns);
+  }
+
+  template <class T>
+  void Take(T*& pointer, int64_t count) {
+    pointer = reinterpret_cast<T*>((end + 63) / 64 * 64);
+    end = reinterpret_cast<uintptr_t>(pointer) + count * sizeof(T);
+  }
+
+  uintptr_t end;
+  int32_t* stored;
+  uint16_t *rows, *spare;
+  typename Stats::Cumulative *parts, *histograms;
+};
+
+template <int S>
+class Grower {
+  using Stats = Statistics<S>;
+  using Sums = typename Stats::Sums;
+  using Cumulative = typename Stats::Cumulative;
+  static constexpr int H = Stats::kCurvature, N = Stats::kCount;
+
+  struct Leaf {
+    Sums total = {};
+    int depth = 0, link = -1, histogram = -1;  // link: the entry of `children` that points here
+    float lower = -std::numeric_limits<float>::infinity(), upper = std::numeric_limits<float>::infinity();
+    std::vector<uint8_t> groups, allowed;  // interaction groups still open; sampled columns that may split
+    Split<S> best;
+    int final_split = -1;  // a split whose children cannot split, so that its rows are labelled but never moved
+    bool has_rows = true;
+  };
+
+  // A leaf whose histogram is counted from its rows, and the sibling that gets the rest of their parent's.
+  struct Pair {
+    int counted, derived;
+  };
+
+ public:
+  Grower(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in, const TreeOutput& out)
+      : problem_(problem), space_(space), team_(team), in_(in), out_(out),
+        partition_(problem.n_rows, team.size(), space.rows, space.spare) {}
+
+  void Grow() {
+    const int n_splits = problem_.max_leaves - 1;
+    std::fill_n(out_.children, 2 * n_splits, ~0);
+    std::fill_n(out_.column, n_splits, 0);
+    std::fill_n(out_.left_bins, n_splits * kBins / 8, 0);
+    std::fill_n(out_.gain, n_splits, 0);
+    std::fill_n(out_.count, problem_.max_leaves, 0);
+    PlantRoot();
+    SampleColumns();
+    if (!columns_.empty() && CanSplit(leaves_[0])) {
+      leaves_[0].histogram = NewHistogram();
+      Open(0, 0);
+      Evaluate({{0, -1}});
+    }
+    for (std::vector<int> chosen; !(chosen = Choose()).empty();) Evaluate(Divide(chosen));
+    Label();
+  }
+
+ private:
+  // Converts the rows to fixed point and sums them.
+  void PlantRoot() {
+    const int64_t n = problem_.n_rows, piece = Partition::kSmallestBlock;
+    // Pieces have one size whatever the thread count, so that these float sums do not depend on it.
+    std::vector<std::array<double, S + 1>> magnitudes(CeilDiv(n, piece));
+    team_.For(magnitudes.size(), n * S, [&](int64_t i) {
+      for (int s = 0; s <= S; ++s) {
+        const float* values = Input(s);
+        magnitudes[i][s] = values ? Sum(i * piece, [&](int64_t row) { return std::abs(values[row]); }) : 0;
+      }
+    });
+    std::array<double, S + 1> magnitude = {};
+    for (const auto& part : magnitudes) {
+      for (int s = 0; s <= S; ++s) magnitude[s] += part[s];
+    }
+    const bool finite = std::isfinite(std::accumulate(magnitude.begin(), magnitude.end(), 0.0));
+    gradient_scale_ = FixedPointScale(*std::max_element(magnitude.begin(), magnitude.end() - 1));
+    curvature_scale_ = FixedPointScale(magnitude[S]);
+
+    partition_.Reserve(1);
+    std::vector<Sums> totals(partition_.n_blocks());
+    std::vector<double> squares(magnitudes.size());
+    team_.For(totals.size(), 3 * n * S, [&](int64_t block) {
+      partition_.Reset(block, problem_.active);
+      const int64_t begin = partition_.first_row(block), end = begin + partition_.size(block);
+      for (int64_t first = begin; first < end; first += piece) {
+        if (finite) Store(first, std::min(first + piece, end), totals[block]);
+        for (int s = 0; s < in_.n_gradients; ++s) {
+          const float *values = Input(s), scale = gradient_scale_;
+          squares[first / piece] += Sum(first, [&](int64_t row) { return values[row] * scale * (values[row] * scale); });
+        }
+      }
+      totals[block].of[N] = partition_.run(0, block, Partition::kCounted).size;
+    });
+    Leaf& root = leaves_.emplace_back();
+    for (const Sums& part : totals) {
+      for (int p = 0; p < Stats::kPlanes; ++p) root.total.of[p] += part.of[p];
+    }
+    root.groups.assign(problem_.n_groups, 1);
+
+    const Settings& settings = problem_.settings;
+    const float curvature = root.total.of[H], per_row = curvature / std::max(root.total.of[N], 1);
+    const float noise = std::accumulate(squares.begin(), squares.end(), 0.0) / curvature;
+    rules_ = {settings.reg_lambda * per_row, settings.category_smoothing * per_row, settings.category_penalty * noise,
+              static_cast<int32_t>(std::fmin(std::fmax(settings.min_samples_leaf, 1), 1 << 30)),
+              std::any_of(in_.monotone, in_.monotone + problem_.n_columns, [](int32_t sign) { return sign; })};
+  }
+
+  const float* Input(int s) const {
+    return s == S ? in_.curvature : s < in_.n_gradients ? in_.gradient + s * problem_.n_rows : nullptr;
+  }
+
+  // Sums one piece of rows. The caller has zeroed the gradient and curvature of inactive rows.
+  template <class Term>
+  double Sum(int64_t begin, const Term& term) const {
+    const int64_t end = std::min(begin + Partition::kSmallestBlock, problem_.n_rows);
+    float lanes[32] = {};
+    for (; begin + 32 <= end; begin += 32) {
+      for (int i = 0; i < 32; ++i) lanes[i] += term(begin + i);
+    }
+    for (int i = 0; begin + i < end; ++i) lanes[i] += term(begin + i);
+    return std::accumulate(lanes, lanes + 32, 0.0);
+  }
+
+  void Store(int64_t begin, int64_t end, Sums& total) const {
+    alignas(64) int32_t planes[S + 1][Partition::kSmallestBlock];
+    alignas(64) uint32_t random[Partition::kSmallestBlock];
+    const int n = end - begin;
+    const uint32_t seed = in_.seed, first = begin;
+    for (int i = 0; i < n; ++i) random[i] = Hash(seed, first + i);
+    for (int s = 0; s <= S; ++s) {
+      const float *values = Input(s), scale = s == S ? curvature_scale_ : gradient_scale_;
+      const int shift = s == S ? 16 : 0;
+      int32_t sum = 0;
+      if (!values) std::fill_n(planes[s], n, 0);
+      else for (int i = 0; i < n; ++i) sum += planes[s][i] = Quantize(values[begin + i], scale, random[i] >> shift & 65535);
+      total.of[s] += sum;
+    }
+    int32_t* __restrict stored = space_.stored + begin * Stats::kStored;
+    for (int i = 0; i < n; ++i) {
+      for (int s = 0; s < Stats::kStored; ++s) stored[i * Stats::kStored + s] = s <= S ? planes[s][i] : 1;
+    }
+  }
+
+  // Keeps the share of `candidates` whose columns hash lowest, and at least one.
+  template <class ColumnOf>
+  static void Sample(std::vector<int32_t>& candidates, float share, uint32_t seed, const ColumnOf& column_of) {
+    const size_t keep = std::fmax(1, std::floor(std::fmin(share, 1) * candidates.size() + 0.5f));
+    if (keep >= candidates.size()) return;
+    std::vector<uint64_t> keys;
+    keys.reserve(candidates.size());
+    for (int32_t candidate : candidates) keys.push_back(uint64_t{Hash(seed, column_of(candidate))} << 32 | candidate);
+    std::nth_element(keys.begin(), keys.begin() + keep, keys.end());
+    candidates.assign(keys.begin(), keys.begin() + keep);
+  }
+
+  void SampleColumns() {
+    for (int c = 0; c < problem_.n_columns; ++c) {
+      if (problem_.n_bins[c] > 1) columns_.push_back(c);
+    }
+    Sample(columns_, problem_.settings.colsample_bytree, Hash(~in_.seed, 0), [](int32_t c) { return c; });
+    std::sort(columns_.begin(), columns_.end());
+    for (int c : columns_) widths_.push_back(std::min<int64_t>(CeilDiv(problem_.n_bins[c], 8) * 8, kBins));
+    scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
+  }
+
+  // Chooses the columns that a new leaf may split on. `node` numbers the tree's nodes in order of birth.
+  void Open(int index, uint32_t node) {
+    Leaf& leaf = leaves_[index];
+    std::vector<int32_t> open;
+    open.reserve(columns_.size());
+    for (size_t i = 0; i < columns_.size(); ++i) {
+      bool permitted = problem_.n_groups == 0;
+      for (int g = 0; g < problem_.n_groups; ++g) permitted |= leaf.groups[g] && InGroup(g, columns_[i]);
+      if (permitted) open.push_back(i);
+    }
+    Sample(open, problem_.settings.colsample_bynode, Hash(~in_.seed, node + 1), [&](int32_t i) { return columns_[i]; });
+    leaf.allowed.assign(columns_.size(), 0);
+    for (int32_t i : open) leaf.allowed[i] = 1;
+  }
+
+  bool InGroup(int group, int column) const { return problem_.groups[group * problem_.n_columns + column]; }
+
+  bool CanSplit(const Leaf& leaf) const {
+    return leaf.depth < problem_.max_depth && leaf.total.of[N] / 2 >= rules_.min_rows && leaf.total.of[H] > 0;
+  }
+
+  int NewHistogram() {
+    if (free_histograms_.empty()) return n_histograms_++;
+    const int slot = free_histograms_.back();
+    free_histograms_.pop_back();
+    return slot;
+  }
+
+  void Release(Leaf& leaf) {
+    if (leaf.histogram >= 0) free_histograms_.push_back(leaf.histogram);
+    leaf.histogram = -1;
+  }
+
+  Cumulative* Histogram(int leaf) const { return space_.histograms + leaves_[leaf].histogram * columns_.size(); }
+
+  // The leaves to split next: the best one, or all that can.
+  std::vector<int> Choose() const {
+    std::vector<int> chosen;
+    const size_t room = problem_.max_leaves - leaves_.size();
+    for (size_t i = 0; i < leaves_.size() && room > 0; ++i) {
+      if (leaves_[i].best.column < 0) continue;
+      if (chosen.empty() || (!problem_.best_first && chosen.size() < room)) chosen.push_back(i);
+      else if (problem_.best_first && leaves_[i].best.gain > leaves_[chosen[0]].best.gain) chosen[0] = i;
+    }
+    return chosen;
+  }
+
+  // Writes a leaf's best split into the tree. The left child keeps the leaf's number; returns the right child's.
+  int Record(int index) {
+    const int node = leaves_.size() - 1, sibling = node + 1;
+    const Split<S> split = std::exchange(leaves_[index].best, {});
+    leaves_.push_back(leaves_[index]);
+    Leaf &left = leaves_[index], &right = leaves_[sibling];
+    if (left.link >= 0) out_.children[left.link] = node;
+    out_.children[left.link = 2 * node] = ~index;
+    out_.children[right.link = 2 * node + 1] = ~sibling;
+    out_.column[node] = split.column;
+    out_.gain[node] = split.gain / GainUnit();
+    std::memcpy(out_.left_bins + node * sizeof split.left_bins, split.left_bins, sizeof split.left_bins);
+
+    const SplitFinder<S> parent(rules_, left.total, left.lower, left.upper);
+    left.total = split.left;
+    for (int p = 0; p < Stats::kPlanes; ++p) right.total.of[p] -= split.left.of[p];
+    right.depth = ++left.depth;
+    right.histogram = -1;
+    for (int g = 0; g < problem_.n_groups; ++g) right.groups[g] = left.groups[g] &= InGroup(g, split.column);
+    if (const int direction = in_.monotone[split.column]) {
+      auto value = [&](const Leaf& leaf) { return parent.Value(leaf.total.of[0], leaf.total.of[H] + rules_.lambda); };
+      (direction > 0 ? left : right).upper = (direction > 0 ? right : left).lower = (value(left) + value(right)) / 2;
+    }
+    auto& goes_left = goes_left_.emplace_back();
+    for (int b = 0; b < kBins; ++b) goes_left[b] = split.GoesLeft(b);
+    return sibling;
+  }
+
+  double GainUnit() const { return double{gradient_scale_} * gradient_scale_ / curvature_scale_; }
+
+  const uint8_t* Column(int node) const { return problem_.columns + out_.column[node] * problem_.n_rows; }
+
+  // Splits the chosen leaves and moves their rows. Returns the children that need a histogram.
+  std::vector<Pair> Divide(const std::vector<int>& chosen) {
+    std::vector<Pair> pairs;
+    const bool last = leaves_.size() + chosen.size() == static_cast<size_t>(problem_.max_leaves);
+    int64_t moved = 0;
+    for (int left : chosen) {
+      const int right = Record(left);
+      if (last || !(CanSplit(leaves_[left]) || CanSplit(leaves_[right]))) {
+        leaves_[left].final_split = right - 1;
+        leaves_[right].has_rows = false;
+        Release(leaves_[left]);
+        continue;
+      }
+      const bool count_left = leaves_[left].total.of[N] <= leaves_[right].total.of[N];
+      const Pair pair = count_left ? Pair{left, right} : Pair{right, left};
+      leaves_[pair.derived].histogram = leaves_[left].histogram;
+      leaves_[pair.counted].histogram = NewHistogram();
+      Open(left, 2 * right - 1);
+      Open(right, 2 * right);
+      pairs.push_back(pair);
+      moved += leaves_[left].total.of[N] + leaves_[right].total.of[N];
+    }
+    partition_.Reserve(leaves_.size());
+    team_.For(partition_.n_blocks(), moved, [&](int64_t block) {
+      for (const Pair& pair : pairs) {
+        const auto [left, right] = std::minmax(pair.counted, pair.derived);
+        partition_.Split(block, left, right, Column(right - 1), goes_left_[right - 1].data());
+      }
+    });
+    return pairs;
+  }
+
+  // Finds the best split of each pair's leaves. A job is one pair on one strip of columns. A large job is counted
+  // in parts, and whichever part ends last adds them up and scans, so there is no barrier between the two stages.
+  void Evaluate(const std::vector<Pair>& pairs) {
+    struct Job {
+      Pair pair;
+      int begin, end, n_parts, first_part;
+      std::atomic<int> unfinished;
+      Split<S> best[2];
+    };
+    const int n_columns = columns_.size();
+    int64_t cost = 0;
+    for (const Pair& pair : pairs) cost += CountingCost(pair, n_columns) + scan_cost_;
+    // Few rows are shared out by column, as parts would each have to clear and sum a whole histogram.
+    const int64_t share = std::max<int64_t>(cost / (team_.size() == 1 ? 1 : 2 * team_.size()), 1);
+    const bool by_column = cost < 16 * scan_cost_ * team_.size() && cost > 8000;
+    const int64_t wanted = by_column ? std::min<int64_t>(CeilDiv(team_.size(), pairs.size()), n_columns) : 1;
+    const int n_strips = std::max(CeilDiv(n_columns, Stats::kStrip), wanted);
+
+    std::vector<Job> jobs(pairs.size() * n_strips);
+    std::vector<std::pair<Job*, int>> tasks;
+    int used_parts = 0;
+    for (size_t j = 0; j < jobs.size(); ++j) {
+      Job& job = jobs[j];
+      job.pair = pairs[j / n_strips];
+      job.begin = j % n_strips * n_columns / n_strips;
+      job.end = (j % n_strips + 1) * n_columns / n_strips;
+      const int64_t counting = CountingCost(job.pair, job.end - job.begin);
+      job.n_parts = std::min({CeilDiv(counting, share), counting * n_strips / (4 * scan_cost_), partition_.n_blocks(),
+                              int64_t{Workspace<S>::kMostParts - used_parts + 1}});
+      job.unfinished = job.n_parts = std::max(job.n_parts, 1);
+      job.first_part = used_parts;
+      used_parts += job.n_parts - 1;
+      for (int part = 0; part < job.n_parts; ++part) tasks.emplace_back(&job, part);
+    }
+    auto size = [&](const auto& task) { return leaves_[task.first->pair.counted].total.of[N] / task.first->n_parts; };
+    std::stable_sort(tasks.begin(), tasks.end(), [&](const auto& a, const auto& b) { return size(a) > size(b); });
+
+    team_.For(tasks.size(), cost, [&](int64_t t) {
+      Job& job = *tasks[t].first;
+      const int part = tasks[t].second;
+      auto sums_of = [&](int p) {
+        return p ? space_.parts + (job.first_part + p - 1) * Stats::kStrip : Histogram(job.pair.counted) + job.begin;
+      };
+      const int64_t n_blocks = partition_.n_blocks();
+      Count(job.pair.counted, job.begin, job.end, part * n_blocks / job.n_parts, (part + 1) * n_blocks / job.n_parts,
+            sums_of(part));
+      if (--job.unfinished > 0) return;
+      for (int i = job.begin; i < job.end; ++i) {
+        Cumulative& counted = Histogram(job.pair.counted)[i];
+        for (int p = 1; p < job.n_parts; ++p) Stats::template Add<1>(counted, sums_of(p)[i - job.begin], widths_[i]);
+        if (job.pair.derived >= 0) Stats::template Add<-1>(Histogram(job.pair.derived)[i], counted, widths_[i]);
+      }
+      job.best[0] = Search(job.pair.counted, job.begin, job.end);
+      if (job.pair.derived >= 0) job.best[1] = Search(job.pair.derived, job.begin, job.end);
+    });
+
+    for (size_t j = 0; j < jobs.size(); ++j) {
+      for (int side = 0; side < 1 + (jobs[j].pair.derived >= 0); ++side) {
+        Leaf& leaf = leaves_[side ? jobs[j].pair.derived : jobs[j].pair.counted];
+        const Split<S>& split = jobs[j].best[side];
+        if (split.column >= 0 && split.gain > leaf.best.gain) leaf.best = split;
+        if (jobs[j].end == n_columns && leaf.best.column < 0) Release(leaf);
+      }
+    }
+  }
+
+  int64_t CountingCost(const Pair& pair, int width) const {
+    return std::max<int64_t>(leaves_[pair.counted].total.of[N], 0) * (width + 4) / 2;
+  }
+
+  // The running sums of one leaf's rows in some blocks, on the sampled columns from `begin` to `end`.
+  void Count(int leaf, int begin, int end, int64_t first_block, int64_t end_block, Cumulative* out) {
+    alignas(64) typename Stats::Cell cells[Stats::kStrip * Stats::kStride];
+    const int width = end - begin;
+    for (int j = 0; j < width; ++j) std::memset(cells + j * Stats::kStride, 0, widths_[begin + j] * sizeof *cells);
+    const bool dense = columns_[end - 1] - columns_[begin] == width - 1;
+    for (int64_t block = first_block; block < end_block; ++block) {
+      const Partition::Run run = partition_.run(leaf, block, Partition::kCounted);
+      const uint8_t* bins = problem_.bins + partition_.first_row(block) * problem_.n_columns;
+      const int32_t* stored = space_.stored + partition_.first_row(block) * Stats::kStored;
+      const uint16_t* rows = partition_.rows(block, run);
+      if (dense) Stats::template Count<true>(bins, problem_.n_columns, stored, rows, run.size, &columns_[begin], width, cells);
+      else Stats::template Count<false>(bins, problem_.n_columns, stored, rows, run.size, &columns_[begin], width, cells);
+    }
+    for (int j = 0; j < width; ++j) Stats::Accumulate(cells + j * Stats::kStride, widths_[begin + j], out[j]);
+  }
+
+  Split<S> Search(int index, int begin, int end) const {
+    const Leaf& leaf = leaves_[index];
+    if (!CanSplit(leaf)) return {};
+    SplitFinder<S> finder(rules_, leaf.total, leaf.lower, leaf.upper);
+    for (int i = begin; i < end; ++i) {
+      const int column = columns_[i];
+      if (!leaf.allowed[i]) continue;
+      if (problem_.categorical[column]) finder.TryCategorical(column, Histogram(index)[i], widths_[i]);
+      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], in_.monotone[column]);
+    }
+    return finder.best;
+  }
+
+  void Label() {
+    const int n_leaves = leaves_.size();
+    for (int i = 0; i < n_leaves; ++i) out_.count[i] = leaves_[i].total.of[N];
+    team_.For(partition_.n_blocks(), problem_.n_rows, [&](int64_t block) {
+      for (int i = 0; i < n_leaves; ++i) {
+        const int node = leaves_[i].final_split;
+        if (node >= 0) {
+          const uint8_t *column = Column(node), *goes_left = goes_left_[node].data();
+          const int right = node + 1, gap = right - i;
+          partition_.Label(block, i, out_.leaf, [=](int64_t row) { return right - gap * goes_left[column[row]]; });
+        } else if (leaves_[i].has_rows) {
+          partition_.Label(block, i, out_.leaf, [=](int64_t) { return i; });
+        }
+      }
+    });
+  }
+
+  const Problem& problem_;
+  const Workspace<S>& space_;
+  Team& team_;
+  const TreeInput in_;
+  const TreeOutput out_;
+  Partition partition_;
+  SplitRules rules_;
+  float gradient_scale_, curvature_scale_;
+  std::vector<int32_t> columns_, widths_;  // this tree's columns, and their bin counts rounded up to whole vectors
+  int64_t scan_cost_;
+  std::vector<Leaf> leaves_;
+  std::vector<std::array<uint8_t, kBins>> goes_left_;
+  std::vector<int> free_histograms_;
+  int n_histograms_ = 0;
+};
+
+}  // namespace jaxboost

@@ -1,0 +1,51 @@
+"""Gradient-boosted trees in which the loss is any JAX function."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxboost import losses
+from jaxboost.boosting import Info, State, boost, init, step
+from jaxboost.config import Config
+from jaxboost.data.binner import Encoded
+from jaxboost.data.dataset import Dataset, EvalSet
+from jaxboost.io.model_file import load
+from jaxboost.model import Model
+from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, learned, static
+from jaxboost.training.fit import fit
+from jaxboost.training.monitor import Progress
+
+if TYPE_CHECKING:
+    from jaxboost.estimators import Classifier, Regressor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchLoss",
+    "Classifier",
+    "Config",
+    "Dataset",
+    "Encoded",
+    "EvalSet",
+    "GroupLoss",
+    "Info",
+    "Loss",
+    "Model",
+    "Progress",
+    "Regressor",
+    "State",
+    "boost",
+    "fit",
+    "init",
+    "learned",
+    "load",
+    "losses",
+    "static",
+    "step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import scikit-learn only for those who use it."""
+    if name in ("Classifier", "Regressor"):
+        return getattr(importlib.import_module("jaxboost.estimators"), name)
+    raise AttributeError(f"module 'jaxboost' has no attribute {name!r}")

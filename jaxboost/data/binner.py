@@ -1,0 +1,220 @@
+"""The mapping from a table's features to binned columns, learned once and kept with the model."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboost import limits
+from jaxboost.data.columns import Columns, Numbers, as_floats, as_labels, open_table
+from jaxboost.data.features import (
+    LEVELS_PER_COLUMN,
+    CategoryFeature,
+    Feature,
+    NumberFeature,
+    bin_counts,
+    bin_integers,
+    fit_feature,
+)
+from jaxboost.kernels import host
+
+SAMPLE_ROWS = 200_000
+
+
+class Encoded(NamedTuple):
+    """A table as one float matrix, from `Model.encode`: categories are codes and times are ticks."""
+
+    values: Any
+
+
+@contextlib.contextmanager
+def _naming(table: Columns, index: int) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Column {table.name(index)} of X cannot be used. {error}") from None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Binner:
+    features: tuple[Feature, ...]
+    names: tuple[str, ...] | None
+    max_bin: int
+
+    @classmethod
+    def fit(cls, table: Columns, rows: np.ndarray | None, max_bin: int, categorical: Sequence[int | str]) -> "Binner":
+        """Learn edges and categories from `rows` (None for all). `categorical` lists columns of numeric codes."""
+        chosen = slice(None) if rows is None else rows
+        sample, n_rows = chosen, table.n_rows if rows is None else len(rows)
+        if n_rows > SAMPLE_ROWS:
+            sample = np.sort(np.random.default_rng(0).integers(n_rows, size=SAMPLE_ROWS))
+            sample = sample if rows is None else rows[sample]
+        coded = {position(key, table.names, table.n_columns, "categorical_features") for key in categorical}
+        n_value_bins = min(max_bin, limits.MAX_BIN - 1)
+
+        def fit_one(index: int) -> Feature:
+            with _naming(table, index):
+                column = table.read(index)
+                if index in coded and isinstance(column, Numbers):
+                    column = as_labels(column)
+                return fit_feature(column, chosen, sample, n_value_bins)
+
+        indices = range(table.n_columns)
+        features = host.thread_map(fit_one, indices) if table.matrix is not None else list(map(fit_one, indices))
+        return cls(tuple(features), table.names, max_bin)
+
+    @functools.cached_property
+    def n_bins(self) -> np.ndarray:
+        """The number of bins in each binned column."""
+        return np.array([count for feature in self.features for count in bin_counts(feature)], np.int32)
+
+    @functools.cached_property
+    def source(self) -> np.ndarray:
+        """The feature that each binned column comes from."""
+        return np.repeat(np.arange(len(self.features)), [len(bin_counts(feature)) for feature in self.features])
+
+    @functools.cached_property
+    def categorical(self) -> np.ndarray:
+        """Whether each binned column holds categories."""
+        return np.array([isinstance(feature, CategoryFeature) for feature in self.features])[self.source]
+
+    @functools.cached_property
+    def first_level(self) -> np.ndarray:
+        """For each binned column of categories, the code of the level in its bin 1."""
+        return (np.arange(len(self.source)) - np.searchsorted(self.source, self.source)) * LEVELS_PER_COLUMN
+
+    @functools.cached_property
+    def edges(self) -> np.ndarray:
+        """Each feature's edges in float64, padded with infinity."""
+        return host.edge_table([getattr(feature, "edges", np.empty(0)) for feature in self.features])
+
+    @functools.cached_property
+    def _all_floats(self) -> bool:
+        return all(isinstance(f, NumberFeature) and f.edges.dtype == np.float64 for f in self.features)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        described = [
+            f.levels if isinstance(f, CategoryFeature) else (f.edges.tobytes(), getattr(f, "dtype", None))
+            for f in self.features
+        ]
+        return hashlib.sha256(repr((self.names, described)).encode()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Binner) and self._digest == other._digest)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"Binner({len(self.features)} features)"
+
+    def position(self, key: int | str, argument: str) -> int:
+        """The position of the feature that `argument` gives by name or position."""
+        return position(key, self.names, len(self.features), argument)
+
+    def _match(self, table: Columns) -> Sequence[int]:
+        """Where each feature is in `table`: by name if both have names, else by position."""
+        if self.names and table.names:
+            found = {name: index for index, name in enumerate(table.names)}
+            if absent := [name for name in self.names if name not in found]:
+                raise ValueError(f"X lacks columns that the model was fitted on: {absent[:10]}.")
+            return [found[name] for name in self.names]
+        self._check_width(table.n_columns)
+        return range(table.n_columns)
+
+    def _check_width(self, width: int) -> None:
+        if width != len(self.features):
+            raise ValueError(f"X has {width} features, but the model is expecting {len(self.features)} features.")
+
+    def transform(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
+        """Bin concrete rows into (rows, binned columns) uint8, comparing in each column's own precision."""
+        if isinstance(X, Encoded):
+            with jax.enable_x64():
+                return np.asarray(self.transform_traced(Encoded(jnp.asarray(X.values))))
+        table = X if isinstance(X, Columns) else open_table(X)
+        places = self._match(table)
+        limits.require("Cells in X", table.n_rows * len(self.source), limits.MAX_CELLS, "Pass fewer rows at a time.")
+        out = np.empty((table.n_rows, len(self.source)), np.uint8) if out is None else out
+        if table.matrix is not None and self._all_floats:
+            host.bin_values(table.matrix, self.edges, out)
+            return out
+        firsts = np.searchsorted(self.source, np.arange(len(self.features)))
+        for index, (feature, place, first) in enumerate(zip(self.features, places, firsts, strict=True)):
+            with _naming(table, place):
+                column = table.read(place)
+                if isinstance(feature, CategoryFeature):
+                    codes = feature.codes(column)
+                    out[:, first : first + len(bin_counts(feature))] = 0
+                    seen = np.flatnonzero(codes >= 0)
+                    extra, bins = np.divmod(codes[seen], LEVELS_PER_COLUMN)
+                    out[seen, first + extra] = bins + 1
+                elif feature.edges.dtype.kind == "f":
+                    values = as_floats(feature.values(column))[:, None]
+                    host.bin_values(values, self.edges[index : index + 1], out[:, first : first + 1])
+                else:
+                    out[:, first] = bin_integers(feature.values(column), feature.edges)
+        return out
+
+    def encode(self, X: Any) -> Encoded:
+        """A table as one float64 matrix. An unseen category gets the first code that no level has."""
+        table = open_table(X)
+        out = np.empty((table.n_rows, len(self.features)))
+        for index, (feature, place) in enumerate(zip(self.features, self._match(table), strict=True)):
+            with _naming(table, place):
+                if isinstance(feature, CategoryFeature):
+                    codes = feature.codes(table.read(place))
+                    out[:, index] = np.where(codes < 0, len(feature.levels), codes)
+                else:
+                    out[:, index] = as_floats(feature.values(table.read(place)))
+        return Encoded(out)
+
+    def traced_values(self, X: Any) -> Array:
+        """The float matrix of a JAX array or an `Encoded` table."""
+        if not isinstance(X, Encoded):
+            if not all(isinstance(feature, NumberFeature) for feature in self.features):
+                raise ValueError(
+                    "This model has categories or times, which a JAX array cannot hold. "
+                    "Call model.encode(X) outside the transformed function, and pass its result in."
+                )
+            X = Encoded(X)
+        values = jnp.asarray(X.values)
+        if values.ndim != 2:
+            raise ValueError(f"X must be 2-D, rows by features, but has shape {values.shape}. For one row, use x[None].")
+        self._check_width(values.shape[1])
+        return values.astype(jnp.promote_types(values.dtype, jnp.float32))
+
+    def transform_traced(self, X: Any) -> Array:
+        """Bin in JAX, following the dtype of `X`."""
+        values = jax.lax.stop_gradient(self.traced_values(X))
+        with np.errstate(over="ignore"):
+            edges = self.edges.astype(values.dtype)
+        edges = np.where(edges > self.edges, np.nextafter(edges, -np.inf), edges)  # keeps every comparison exact
+        below = jax.vmap(jnp.searchsorted, (0, 1), 1)(edges, values)
+        bins = jnp.where(jnp.isnan(values), 0, below + 1)
+        if self.categorical.any():
+            level = values[:, self.source] - self.first_level[None].astype(values.dtype) + 1
+            level = jnp.where((level >= 1) & (level < self.n_bins[None]), level, 0)
+            bins = jnp.where(self.categorical[None], level, bins[:, self.source])
+        return bins.astype(jnp.uint8)
+
+
+def position(key: int | str, names: Sequence[str] | None, n_features: int, argument: str) -> int:
+    """The position of a feature given by name or position."""
+    if isinstance(key, str):
+        if not names or key not in names:
+            known = f"The features are {list(names)[:20]}." if names else "X has no column names: give positions."
+            raise ValueError(f"{argument} names the feature {key!r}, which is not in X. {known}")
+        return names.index(key)
+    if isinstance(key, bool | np.bool_) or not isinstance(key, int | np.integer) or not 0 <= key < n_features:
+        raise ValueError(f"{argument} has {key!r}, which is not a name or a position among {n_features} features.")
+    return int(key)

@@ -1,0 +1,1 @@
+"""Models in files: jaxboost's own format, and exports."""

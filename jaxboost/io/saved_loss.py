@@ -1,0 +1,91 @@
+"""A loss in a file: a shipped one whole, and of a user's only its name and its fields' values."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxboost import losses
+from jaxboost.objective.loss import Loss, as_loss, loss_name, overrides, static
+
+
+class DetachedLoss(Loss):
+    """Stands in for a user's loss whose code was not given to `load`. Its fields' values are in `fields`."""
+
+    name: str
+    saved: Any = static()  # its entry in the file's header
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, raw: Array, y: Any) -> Array:
+        raise ValueError(f"The file does not hold the code of the loss {self.name}. Use jaxboost.load(path, loss=...).")
+
+
+class DetachedLinkLoss(DetachedLoss):
+    """A `DetachedLoss` that had its own inverse link."""
+
+    def predict(self, raw: Array) -> Any:
+        raise ValueError(
+            f"predict needs the inverse link of the loss {self.name}, whose code the file does not hold. "
+            "Use jaxboost.load(path, loss=...), or predict_raw for scores without the link."
+        )
+
+
+class _Frozen(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self["name"])
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def _from_json(value: Any) -> Any:
+    return tuple(map(_from_json, value)) if isinstance(value, list) else value
+
+
+def _leaves(loss: Loss) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path).removeprefix("."): leaf for path, leaf in jax.tree.leaves_with_path(loss)}
+
+
+def describe_loss(loss: Loss) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The header's entry for a loss, and its leaves."""
+    if isinstance(loss, DetachedLoss):
+        return dict(loss.saved), [np.asarray(loss.fields[name]) for name in loss.saved["leaves"]]
+    # Only a field's shape is kept here; its numbers are in the leaves.
+    outline = vars(jax.tree.map(lambda _: 0.0, loss))
+    fields = {name: value.item() if isinstance(value, np.generic) else value for name, value in outline.items()}
+    entry = {
+        "name": loss_name(loss),
+        "shipped": getattr(losses, type(loss).__name__, None) is type(loss),
+        "link": overrides(loss, "predict"),
+        "fields": {name: value for name, value in fields.items() if _is_plain(value)},
+        "leaves": list(_leaves(loss)),
+    }
+    return entry, [np.asarray(leaf) for leaf in _leaves(loss).values()]
+
+
+def restore_loss(entry: dict[str, Any], arrays: list[np.ndarray], given: Any) -> Loss:
+    """The saved loss, with the code of `given` if that is not None."""
+    values = {name: array if array.ndim else array.item() for name, array in zip(entry["leaves"], arrays, strict=True)}
+    if given is not None:
+        loss = as_loss(given)
+    elif entry["shipped"]:
+        if entry["name"] not in losses.__all__:
+            raise ValueError(f"it names the loss {entry['name']!r}, which this jaxboost does not ship")
+        loss = getattr(losses, entry["name"])()
+    else:
+        return (DetachedLinkLoss if entry["link"] else DetachedLoss)(str(entry["name"]), _Frozen(entry), values)
+
+    mismatch = f"The model was fitted with the loss {entry['name']}, and {loss_name(loss)}"
+    if entry["link"] and not overrides(loss, "predict"):
+        raise TypeError(f"{mismatch} lacks its predict method, the inverse link.")
+    if absent := entry["fields"].keys() - vars(loss).keys():
+        raise TypeError(f"{mismatch} lacks its fields {sorted(absent)}.")
+    loss = loss.replace(**{name: _from_json(value) for name, value in entry["fields"].items()})
+    if list(_leaves(loss)) != list(values):
+        raise TypeError(f"{mismatch} has the values {list(_leaves(loss))} in place of its {list(values)}.")
+    return jax.tree.unflatten(jax.tree.structure(loss), list(values.values()))

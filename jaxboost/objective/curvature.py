@@ -1,0 +1,22 @@
+"""From a loss's second derivative to a curvature that trees can be grown on."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxboost.objective.derivatives import Objective
+
+
+def safe_curvature(objective: Objective, raw: Array, gradient: Array, seed: Array) -> tuple[Array, Array]:
+    """A curvature that is never negative, and for each output whether it is the loss's own.
+
+    Where many rows have a slope but no positive second derivative, as with kinked and non-convex losses, Newton's
+    step means nothing. Such an output gets each row's weight instead, which makes its tree a least-squares fit to
+    the pseudo-residuals.
+    """
+    weight = jnp.broadcast_to(objective.weight[None], raw.shape)
+    if objective.straight and objective.own_curvature is None:
+        return weight, jnp.zeros(len(raw), bool)
+    curvature = objective.curvature(raw, seed)
+    curved = (curvature > 0) & (curvature < jnp.inf)
+    trusted = jnp.where(curved, 1, jnp.where(gradient != 0, -49, 0)).astype(jnp.float32).sum(1) > 0
+    return jnp.where(trusted[:, None], jnp.where(curved, curvature, 0), weight), trusted

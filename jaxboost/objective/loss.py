@@ -1,0 +1,191 @@
+"""The classes that a loss can be written as."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_STATIC_ANNOTATION = re.compile(r"(<class ')?(typing\.|collections\.abc\.|Optional\[)*(int|bool|str|Literal|Callable)\b")
+_TARGET_NAMES = {"y", "y_true", "ytrue", "target", "targets", "label", "labels", "truth", "actual", "observed"}
+_SCORE_NAMES = {"raw", "y_pred", "ypred", "y_hat", "yhat", "pred", "preds", "prediction", "predictions", "logits"}
+
+
+def learned(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a `Loss` that is fitted along with the trees, by minimising the loss."""
+    if default is dataclasses.MISSING:
+        return dataclasses.field(metadata={"learned": True})
+    return dataclasses.field(default_factory=lambda: default, metadata={"learned": True})
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a `Loss` that stays a Python value. Fields annotated int, bool, str or Callable do anyway."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def _is_static(field: dataclasses.Field[Any]) -> bool:
+    annotation = str(field.type)
+    by_type = _STATIC_ANNOTATION.match(annotation) and not re.search(r"\| *(float|\S*Array)", annotation)
+    return bool(field.metadata.get("static") or (by_type and not field.metadata.get("learned")))
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(learned, static))
+class Loss:
+    """A loss on one row. Subclasses are frozen dataclasses and pytrees, and only `__call__` is required.
+
+    A loss with several outputs says how many in an attribute `n_outputs`.
+
+    Example:
+        >>> class Power(Loss):
+        ...     exponent: float = 1.5
+        ...     def __call__(self, raw, y):
+        ...         return abs(raw - y) ** self.exponent
+        >>> Power(exponent=2.0)(1.0, 4.0)
+        9.0
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+
+        def names(static: bool) -> list[str]:  # looked up late: cloudpickle makes a class first and fills it after
+            return [field.name for field in dataclasses.fields(cls) if _is_static(field) == static]  # type: ignore[arg-type]
+
+        def flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(loss, name)) for name in names(False)]
+            return children, tuple(getattr(loss, name) for name in names(True))
+
+        def unflatten(values: tuple[Any, ...], children: Iterable[Any]) -> Loss:
+            loss = object.__new__(cls)  # __post_init__ checks what users write, and could not check tracers
+            vars(loss).update(zip(names(True) + names(False), [*values, *children], strict=True))
+            return loss
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __call__(self, raw: Array, y: Any) -> Array:
+        """One number, from a row's score (a scalar, or `(K,)` for K outputs) and that row of `y`."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__.")
+
+    def predict(self, raw: Array) -> Any:
+        """The inverse link: what `Model.predict` returns for one row's score."""
+        return raw
+
+    def adapt(self, raw: Array, y: Any, weight: Array) -> Self:
+        """Return an updated copy, once a round, from all rows. Rows of weight zero must not count.
+
+        An override may also take `round` (the round's number) and `key` (a random key).
+        """
+        return self
+
+    def start(self, y: Any, weight: Array) -> Any:
+        """The score to start from, given all rows. By default it is found by minimising the loss."""
+        raise NotImplementedError
+
+    def curvature(self, raw: Array, y: Any) -> Array:
+        """A stand-in for the second derivative, such as the Fisher information.
+
+        It takes what `__call__` takes and has the shape of `raw`; a loss on one row may also return `(K, K)`.
+        """
+        raise NotImplementedError
+
+    def check(self, y: Any) -> None:
+        """Raise a ValueError if the targets, as NumPy arrays, are outside the loss's domain."""
+
+    def prepare(self, y: Any) -> Self:
+        """Return a copy with whatever depends on the training targets (NumPy arrays), such as a class count."""
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        if unknown := changes.keys() - {field.name for field in dataclasses.fields(self)}:  # type: ignore[arg-type]
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
+
+class GroupLoss(Loss):
+    """A loss on one group of rows, such as a query's documents. Fit it with `group=`."""
+
+    def __call__(self, raw: Array, y: Any, mask: Array) -> Array:  # type: ignore[override]
+        """One number, from a padded group's scores and targets. `mask` is False on the padding."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__.")
+
+
+class BatchLoss(Loss):
+    """A loss on all rows at once, such as Cox's partial likelihood."""
+
+    def __call__(self, raw: Array, y: Any, weight: Array) -> Array:  # type: ignore[override]
+        """One number, best a weighted mean. Rows of weight zero are held out or padding, and must not count."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__.")
+
+
+class FunctionLoss(Loss):
+    """A plain function of `(raw, y)`, as a `Loss`."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, raw: Array, y: Any) -> Array:
+        return self.function(raw, y)
+
+
+def as_loss(loss: Any) -> Loss:
+    """Wrap a plain function, and refuse what cannot be a loss."""
+    if isinstance(loss, type):
+        raise TypeError(f"loss must be an instance, not a class: write loss={loss.__name__}().")
+    if not callable(loss):
+        raise TypeError(
+            f"loss must be a function of (raw, y) or a Loss, such as jaxboost.losses.Squared(), not {loss!r}."
+        )
+    _refuse_swapped_arguments(loss.function if isinstance(loss, FunctionLoss) else loss)
+    return loss if isinstance(loss, Loss) else FunctionLoss(loss)
+
+
+def _refuse_swapped_arguments(function: Callable[..., Any]) -> None:
+    try:
+        first, second = [*inspect.signature(function).parameters, "", ""][:2]
+    except ValueError:  # a built-in with no signature
+        return
+    if second.lower() in _SCORE_NAMES or (first.lower() in _TARGET_NAMES and second.lower() not in _TARGET_NAMES | {"t"}):
+        raise TypeError(
+            f"The loss is declared ({first}, {second}), in the (y_true, y_pred) order. "
+            "jaxboost passes the score first, as optax does: declare it loss(raw, y)."
+        )
+
+
+def overrides(loss: Loss, method: str) -> bool:
+    """Whether a loss has its own version of an optional method."""
+    return getattr(type(loss), method) is not getattr(Loss, method)
+
+
+def loss_name(loss: Loss) -> str:
+    """What to call a loss in a message."""
+    named = loss.function if isinstance(loss, FunctionLoss) else type(loss)
+    return getattr(named, "__name__", type(named).__name__)
+
+
+def learned_mask(loss: Loss) -> tuple[bool, ...]:
+    """Whether each of the loss's leaves is in a `learned` field, its own or a nested loss's."""
+    mask: list[bool] = []
+    for field in dataclasses.fields(loss):  # type: ignore[arg-type]
+        if not _is_static(field):
+            for node in jax.tree.leaves(getattr(loss, field.name), is_leaf=lambda node: isinstance(node, Loss)):
+                mask += learned_mask(node) if isinstance(node, Loss) else [field.metadata.get("learned", False)]
+    return tuple(mask)
+
+
+def loss_parameters(loss: Loss, dtype: Any) -> tuple[Array, ...]:
+    """The loss's leaves as arrays. Python numbers become floats, so that 1 and 1.0 share compiled code."""
+    parameters = []
+    for path, leaf in jax.tree.leaves_with_path(loss):
+        if not isinstance(leaf, int | float) and not hasattr(leaf, "dtype"):
+            raise TypeError(
+                f"The field {loss_name(loss)}{jax.tree_util.keystr(path)} holds {leaf!r}, which is not a number or "
+                "an array. Declare it with jaxboost.static()."
+            )
+        real = type(leaf) in (int, float) or jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        parameters.append(jnp.asarray(leaf, dtype if real else None))
+    return tuple(parameters)

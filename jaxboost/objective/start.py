@@ -1,0 +1,189 @@
+"""The constant that boosting starts from, found for any loss in any units.
+
+The search looks around on a sample of rows, then polishes on all of them. With several outputs it moves one at a
+time, keeps each where the loss still responds to it, and parts outputs that the loss treats alike.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboost.objective.derivatives import Objective, RowObjective
+from jaxboost.objective.newton import LARGEST_HESSIAN, descend, learned_vector
+from jaxboost.objective.search import finest_tolerance, line_search
+
+_SAMPLE_ROWS = 2048
+_SWEPT_OUTPUTS = 32
+_SWEEPS = 4
+_NEWTON_STEPS = 4
+_LADDER = 2.0 ** np.arange(-8, 28)
+
+
+class _Probe(NamedTuple):
+    value: Array
+    slope: Array
+    sensitivity: Array  # the sum of the rows' absolute slopes
+    spread: Array  # how much the rows' losses differ
+    responding: Array  # the share of rows that have a slope
+
+
+class _Landscape(NamedTuple):
+    """The loss as a function of the constant."""
+
+    objective: Objective
+    offset: Array  # (K, rows)
+
+    def gradient(self, constant: Array) -> Array:
+        return self.objective.gradient(self.offset + constant[:, None])
+
+    def slopes(self, constant: Array) -> Array:
+        return self.objective.kernels.row_sums(self.gradient(constant))
+
+    def total(self, constant: Array) -> Array:
+        return self.objective.total(self.offset + constant[:, None])
+
+    def probe(self, constant: Array, moving: Array) -> _Probe:
+        terms, weight = self.objective.terms(self.offset + constant[:, None]), self.objective.weight
+        slopes = jnp.where(moving[:, None], self.gradient(constant), 0).sum(0)
+        deviations = jnp.abs(terms - weight * terms.sum() / weight.sum()).sum()
+        spread = weight.sum() if self.objective.couples_rows else deviations
+        return _Probe(terms.sum(), slopes.sum(), jnp.abs(slopes).sum(), spread, (slopes != 0).sum() / (weight > 0).sum())
+
+    def probe_each(self, constant: Array, moving: Array, values: Array) -> _Probe:
+        return jax.lax.map(lambda value: self.probe(jnp.where(moving, value, constant), moving), values)
+
+
+def _sampled(whole: _Landscape, n_train: Array) -> _Landscape:
+    if not isinstance(whole.objective, RowObjective) or whole.offset.shape[1] <= _SAMPLE_ROWS:
+        return whole
+    rows = _spread_rows(_SAMPLE_ROWS, n_train)
+    return _Landscape(whole.objective.take(rows), whole.offset[:, rows])
+
+
+def _spread_rows(count: int, n_rows: Array) -> Array:
+    golden = np.arange(count) * (np.sqrt(5) - 1) / 2 % 1  # even, yet in step with no period in the data
+    return jnp.minimum((golden.astype(np.float32) * n_rows).astype(jnp.int32), n_rows - 1)
+
+
+def _jump(land: _Landscape, constant: Array, moving: Array, n_train: Array) -> Array:
+    """Move the `moving` outputs to the best of some targets, their logarithms, and powers of two."""
+    rows = _spread_rows(32, jnp.minimum(n_train, land.offset.shape[1]))
+    offset = land.offset[jnp.argmax(moving), rows]
+    targets = jnp.stack([y[rows].reshape(len(rows), -1)[:, 0] for y in jax.tree.leaves(land.objective.y)[:4]])
+    targets = targets.astype(offset.dtype)
+    from_data = (jnp.concatenate([targets, jnp.log(targets)]) - offset[None]).ravel()
+    here = constant[jnp.argmax(moving)]
+    values = jnp.concatenate([here[None], from_data, *np.outer([1, -1], _LADDER[::2]).astype(offset.dtype)])
+    found = land.probe_each(constant, moving, values)
+    score = jnp.where(jnp.isfinite(found.value + found.slope + values), found.value, jnp.inf)
+    # A plateau is no place to start, unless it is the floor that the targets themselves lie on.
+    score = jnp.where((found.sensitivity > 0) | (jnp.arange(len(values)) <= len(from_data)), score, jnp.inf)
+    best = jnp.argmin(score)
+    return jnp.where(moving & (score[best] + 1e-5 * jnp.abs(score[best]) < score[0]), values[best], constant)
+
+
+def _walk(land: _Landscape, constant: Array, moving: Array, slope: Array) -> tuple[Array, Array]:
+    """Move downhill to the first minimum. If the loss stops responding first, stay where it responds most."""
+    direction, ladder = -jnp.sign(slope), jnp.asarray(_LADDER, constant.dtype)
+    values = constant[jnp.argmax(moving)] + direction * ladder
+    found = land.probe_each(constant, moving, values)
+    descending = jnp.cumprod(found.slope * direction < 0).astype(bool)
+    response = jnp.abs(values) * found.sensitivity / found.spread
+    faded = response < 0.01 * jax.lax.cummax(jnp.where(descending, response, 0))
+    saturates = (descending[:-2] & faded[1:-1] & faded[2:]).any()
+    most_responsive = ladder[jnp.argmax(jnp.where(descending & (jnp.cumsum(faded) == 0), response, 0))]
+
+    along = jnp.where(moving, direction, 0)
+    first = ladder[jnp.minimum(descending.sum(), len(ladder) - 1)]
+    to_go = jnp.where(saturates, 0, -jnp.abs(slope))
+    step = line_search(lambda t: land.slopes(constant + t * along) @ along, to_go, first, 1e-4).step
+    return constant + jnp.where(saturates, most_responsive, step) * along, saturates
+
+
+def _twins(gradient: Array, k: Array) -> Array:
+    """The outputs whose gradient is that of output k in every row."""
+    gap = jnp.abs(gradient - gradient[k][None]).sum(1)
+    return ~(gap > 1e-4 * jnp.abs(gradient[k]).sum())
+
+
+def _sweep(land: _Landscape, constant: Array, n_train: Array) -> tuple[Array, Array]:
+    """Minimise over each output in turn, moving twins together. Also returns which outputs would saturate."""
+    n_outputs = len(constant)
+
+    def move(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (constant, saturated), k = state, i % n_outputs
+        moving = _twins(land.gradient(constant), k)
+        here = land.probe(constant, moving)
+        stuck = ~jnp.isfinite(here.value + here.slope) | (here.responding < 0.5)
+        constant = jax.lax.cond(stuck, lambda: _jump(land, constant, moving, n_train), lambda: constant)
+        here = land.probe(constant, moving)
+        settled = ~(jnp.abs(here.slope) > 0.01 * here.sensitivity)
+        constant, saturates = jax.lax.cond(
+            settled, lambda: (constant, jnp.array(False)), lambda: _walk(land, constant, moving, here.slope)
+        )
+        return constant, jnp.where(moving, saturates, saturated)
+
+    return jax.lax.fori_loop(0, _SWEEPS * n_outputs, move, (constant, jnp.zeros(n_outputs, bool)))
+
+
+def _parting(land: _Landscape, constant: Array) -> Array:
+    """A shift that parts twins, such as a mixture's components, by about the distance over which the loss bends."""
+    gradient, index = land.gradient(constant), jnp.arange(len(constant))
+    twins = jax.lax.map(lambda k: _twins(gradient, k), index)
+    rank, size = (twins & (index[None] < index[:, None])).sum(1), twins.sum(1)
+    bend = jnp.abs(land.objective.curvature(land.offset + constant[:, None], jnp.uint32(0))).sum(1)
+    shift = (rank - (size - 1) / 2) / size * 2 * jnp.abs(gradient).sum(1) / bend
+    return jnp.where(jnp.isfinite(shift), shift, 0).astype(constant.dtype)
+
+
+def _polish(land: _Landscape, constant: Array, free: Array) -> Array:
+    """Search for every free output's minimum at once."""
+    gradient, sums = land.gradient(constant), land.objective.kernels.row_sums
+    slopes, tolerance = sums(gradient), finest_tolerance(constant.dtype)
+    direction = jnp.where(free & (jnp.abs(slopes) > tolerance * sums(jnp.abs(gradient))), -jnp.sign(slopes), 0)
+    first = jnp.where(constant == 0, 1, jnp.abs(constant) / 16)
+    found = line_search(lambda t: land.slopes(constant + t * direction) * direction, slopes * direction, first, tolerance)
+    polished = constant + found.step * direction
+    return polished if len(constant) == 1 else jnp.where(land.total(polished) <= land.total(constant), polished, constant)
+
+
+def _newton(land: _Landscape, constant: Array, free: Array, learned: tuple[bool, ...]) -> tuple[Array, tuple]:
+    """Polish the free outputs and the learned fields together."""
+    vector, restore = learned_vector(land.objective.parameters, learned)
+    n_outputs, vector = len(constant), vector.astype(constant.dtype)
+
+    def total(point: Array) -> Array:
+        objective = land.objective.replace(parameters=restore(point[n_outputs:]))
+        return land._replace(objective=objective).total(jnp.where(free, point[:n_outputs], constant))
+
+    steps = _NEWTON_STEPS * (3 if any(learned) else 1)
+    point = jax.lax.fori_loop(0, steps, lambda _, x: x + descend(total, x), jnp.concatenate([constant, vector]))
+    return jnp.where(free, point[:n_outputs], constant), restore(point[n_outputs:])
+
+
+def best_constant(objective: Objective, offset: Array, n_train: Array, learned: tuple[bool, ...]) -> tuple[Array, tuple]:
+    """The (K,) constant that minimises the loss when added to `offset`, and the loss's parameters there."""
+    whole = _Landscape(*jax.lax.stop_gradient((objective, offset)))
+    sample, n_outputs = _sampled(whole, n_train), len(offset)
+    constant, free = jnp.zeros(n_outputs, offset.dtype), jnp.ones(n_outputs, bool)
+    if n_outputs == 1 and not objective.couples_rows:
+        constant = _jump(sample, constant, free, n_train)
+    elif n_outputs <= _SWEPT_OUTPUTS:
+
+        def sweep_and_part(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            constant, saturated = _sweep(sample, state[0], n_train)
+            shift = _parting(sample, constant)
+            return constant + shift, saturated, state[2] | shift.any()
+
+        constant, saturated, parted = jax.lax.fori_loop(0, 2, sweep_and_part, (constant, ~free, jnp.array(False)))
+        free = ~saturated & ~parted  # a mixture's best constant may be a spike on one value
+
+    constant, parameters = _polish(whole, constant, free), objective.parameters
+    if any(learned) or (1 < n_outputs <= LARGEST_HESSIAN and not objective.straight):
+        constant, fitted = _newton(whole, constant, free, learned)
+        parameters = tuple(new if own else old for new, old, own in zip(fitted, parameters, learned, strict=True))
+    # Autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet, and balanced classes start there.
+    return jnp.where(constant == 0, 2.0**-60, constant), parameters

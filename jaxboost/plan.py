@@ -1,0 +1,120 @@
+"""A `Config` made concrete for one Dataset: the arrays and shapes that a boosting round is compiled for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboost import limits
+from jaxboost.config import Config
+from jaxboost.data.binner import Binner
+from jaxboost.data.dataset import FIRST_EVAL, Dataset
+from jaxboost.kernels.interface import GrowSettings, TreeShape
+from jaxboost.objective.solvers import Solver, get_solver
+from jaxboost.tracing import Traced, trace
+
+_CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plan:
+    rate: Array | Traced  # (K,), or a function from the round's number to that
+    reg_lambda: Array
+    subsample: Array
+    seed: Array
+    grow: GrowSettings
+    monotone: Array | None  # (K, columns)
+    groups: Array  # (groups, columns)
+    shape: TreeShape
+    solver: Solver = field(metadata={"static": True})
+    n_trees: int = field(metadata={"static": True})  # in a round
+    n_parts: int = field(metadata={"static": True})
+
+    def rate_at(self, round: Array) -> Array:
+        return self.rate(round) if isinstance(self.rate, Traced) else self.rate
+
+
+def make_plan(config: Config, data: Dataset, n_outputs: int) -> Plan:
+    """Check a completed `config` against the data."""
+    binner, dtype = data.binner, data.rows.weight.dtype
+    if config.max_bin not in (None, binner.max_bin):
+        raise ValueError(f"max_bin is {config.max_bin}, but the data is binned with {binner.max_bin}. Give it to Dataset.")
+    monotone = _monotone(config.monotone_constraints, binner, n_outputs)
+    shared = n_outputs > 1 and config.multi_strategy == "multi_output_tree"
+    if shared and monotone is not None:
+        raise ValueError('monotone_constraints need multi_strategy="one_output_per_tree".')
+
+    def number(name: str, dtype: Any = np.float32) -> Array:
+        value = _CATEGORY_SMOOTHING if name == "category_smoothing" else getattr(config, name)
+        if np.ndim(value):
+            raise ValueError(f"{name} must be one number, not {value!r}. To try several, use jax.vmap or a loop.")
+        return _array(0 if value is None else value, dtype)
+
+    def per_output(rate: Any) -> Array:
+        rate = _array(rate, dtype)
+        if rate.shape not in ((), (n_outputs,)):
+            raise ValueError(f"learning_rate has shape {rate.shape}, but the loss has {n_outputs} outputs.")
+        return rate * np.ones(n_outputs, dtype)
+
+    rate = config.learning_rate
+    return Plan(
+        rate=trace(lambda round: per_output(rate(round)), np.int32(0)) if callable(rate) else per_output(rate),
+        reg_lambda=number("reg_lambda", dtype),
+        subsample=number("subsample"),
+        seed=number("random_state", np.uint32),
+        grow=GrowSettings(*map(number, GrowSettings._fields)),
+        monotone=None if monotone is None else jnp.asarray(monotone),
+        groups=jnp.asarray(_interaction_groups(config.interaction_constraints, binner)),
+        shape=_tree_shape(config, len(data.rows.weight), len(binner.source)),
+        solver=get_solver(config.leaf_solver, config.leaf_steps),
+        n_trees=1 if shared else n_outputs,
+        n_parts=FIRST_EVAL + len(data.layout.sizes) - 1,
+    )
+
+
+def _array(value: Any, dtype: Any) -> Any:
+    """Concrete values stay in NumPy, where converting them compiles nothing."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value).astype(dtype) if traced else np.asarray(value, dtype)
+
+
+def _tree_shape(config: Config, n_rows: int, n_columns: int) -> TreeShape:
+    depth = int(config.max_depth or limits.MAX_LEAVES)
+    leaves = min(int(config.max_leaves or limits.MAX_LEAVES), 2 ** min(depth, limits.MAX_LEVELWISE_DEPTH), n_rows)
+    advice = "Lower max_depth or max_leaves."
+    limits.require("Leaves times binned columns", leaves * n_columns, limits.MAX_HISTOGRAM_CELLS, advice)
+    return TreeShape(leaves, depth, best_first=config.max_leaves is not None)
+
+
+def _monotone(given: Any, binner: Binner, n_outputs: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    n_features = len(binner.features)
+    if not isinstance(given, Mapping) and (isinstance(given, str) or np.isscalar(given) or len(given) != n_features):
+        raise ValueError(f"monotone_constraints must be a dict, or a list of {n_features} signs, not {given!r}.")
+    signs = np.zeros((n_outputs, n_features), np.int32)
+    for key, sign in given.items() if isinstance(given, Mapping) else enumerate(given):
+        if np.shape(sign) not in ((), (n_outputs,)) or not np.isin(sign, (-1, 0, 1)).all():
+            raise ValueError(f"monotone_constraints[{key!r}] must be -1, 0 or 1, or one such for each output: {sign!r}.")
+        feature = binner.position(key, "monotone_constraints")
+        if np.any(sign) and binner.categorical[binner.source == feature].any():
+            raise ValueError(f"monotone_constraints[{key!r}] is on categories, which have no order. Make it numeric.")
+        signs[:, feature] = sign
+    return signs[:, binner.source] if signs.any() else None
+
+
+def _interaction_groups(given: Any, binner: Binner) -> np.ndarray:
+    if given is None:
+        return np.zeros((0, len(binner.source)), bool)
+    if isinstance(given, str) or any(isinstance(group, str) or np.isscalar(group) for group in given):
+        raise ValueError(f"interaction_constraints must be a list of lists of features, not {given!r}.")
+    groups = np.zeros((len(given) + 1, len(binner.features)), bool)
+    for row, group in zip(groups, given, strict=False):
+        row[[binner.position(key, "interaction_constraints") for key in group]] = True
+    groups[-1] = ~groups.any(0)
+    return groups[:, binner.source]

@@ -1,0 +1,1 @@
+"""`fit` and what it adds to the pure core: early stopping, progress and continuing a model."""

@@ -1,0 +1,1 @@
+"""Growing trees on gradients. Nothing here knows of a loss."""

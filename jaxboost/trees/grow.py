@@ -1,0 +1,197 @@
+"""Growing a round's trees, on any device."""
+
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxboost.kernels.hashing import hash_bits
+from jaxboost.kernels.interface import N_BINS, Growth, Kernels, Structure, Table, TreeShape
+from jaxboost.trees.split import Rules, Split, best_split, bounded_value
+from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
+
+_WIDEST_STEP = 128  # leaves that are split at once
+
+T = TypeVar("T")
+
+
+class _Leaves(NamedTuple):
+    """What each leaf of a growing tree knows."""
+
+    total: Array  # (L, planes)
+    depth: Array
+    node: Array  # its number among all the tree's nodes, in order of birth
+    bounds: Array  # (L, 2) limits on its value from monotone splits above
+    groups: Array  # (L, groups) interaction groups that hold every column on its path
+
+
+class _Progress(NamedTuple):
+    structure: Structure
+    n_leaves: Array
+    leaves: _Leaves
+    best: Split  # (L,)
+    histograms: Array  # (L, columns, planes, bins)
+    leaf: Array  # (rows,)
+    # Newborn siblings still to be searched, (2, width); L where there is none. The first of a pair is counted from
+    # its rows and the second gets the rest of their parent's histogram.
+    newborn: Array
+
+
+def grow(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array]:
+    """Grow T trees. Returns their splits and each row's leaf, (T, rows) uint16, inactive rows included."""
+    growth = jax.lax.stop_gradient(growth)
+    if grown := kernels.grow(table, growth, shape):
+        return grown
+
+    def one_tree(own: tuple[Array, Array, Array | None, Array]) -> tuple[Structure, Array]:
+        mine = growth._replace(gradient=own[0], curvature=own[1], monotone=own[2], seeds=own[3])
+        return _Grower(kernels, table, mine, shape).grow()
+
+    return jax.lax.map(one_tree, (growth.gradient, growth.curvature, growth.monotone, growth.seeds))
+
+
+def _sample(candidates: Array, share: Array, seed: Array) -> Array:
+    """Keep the share of `candidates` whose columns hash lowest, and at least one."""
+    order = jnp.argsort(hash_bits(seed, jnp.arange(len(candidates))))
+    rank = jnp.zeros(len(order), jnp.int32).at[order].set(jnp.cumsum(candidates[order], dtype=jnp.int32))
+    return candidates & (rank <= jnp.maximum(1, jnp.floor(share * candidates.sum().astype(share.dtype) + 0.5)))
+
+
+def _put(arrays: T, index: Array, values: T) -> T:
+    return jax.tree.map(lambda array, value: array.at[index].set(value, mode="drop"), arrays, values)
+
+
+def _take(arrays: T, index: Array) -> T:
+    return jax.tree.map(lambda array: array.at[index].get(mode="clip"), arrays)
+
+
+class _Grower:
+    """Grows one tree, from a `Growth` without its tree axis."""
+
+    def __init__(self, kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> None:
+        self.kernels, self.table, self.growth, self.shape = kernels, table, growth, shape
+        self.width = 1 if shape.best_first else min(shape.max_leaves // 2, _WIDEST_STEP)
+        self.statistics = quantize(kernels, growth.gradient, growth.curvature, growth.active, growth.seeds)
+        total, settings = self.statistics.total.astype(jnp.float32), growth.settings
+        per_row = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
+        self.rules = Rules(
+            settings.reg_lambda * per_row,
+            settings.category_smoothing * per_row,
+            settings.category_penalty * self.statistics.noise,
+            jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
+            growth.monotone,
+            table.categorical,
+        )
+        self.columns = _sample(table.n_bins > 1, settings.colsample_bytree, hash_bits(~growth.seeds, 0))
+
+    def grow(self) -> tuple[Structure, Array]:
+        def unfinished(progress: _Progress) -> Array:
+            waiting = (progress.newborn < self.shape.max_leaves).any() | (progress.best.gain > 0).any()
+            return waiting & (progress.n_leaves < self.shape.max_leaves)
+
+        done = jax.lax.while_loop(unfinished, lambda progress: self._split(self._search(progress)), self._root())
+        return done.structure._replace(count=done.leaves.total[:, COUNT]), done.leaf
+
+    def _root(self) -> _Progress:
+        size, total = self.shape.max_leaves, self.statistics.total
+        integers = partial(jnp.zeros, dtype=jnp.int32)
+        structure = Structure(
+            jnp.full((size - 1, 2), ~0, jnp.int32),
+            integers(size - 1),
+            jnp.zeros((size - 1, 32), jnp.uint8),
+            jnp.zeros(size - 1, jnp.float32),
+            integers(size),
+        )
+        leaves = _Leaves(
+            integers((size, len(total))).at[0].set(total),
+            integers(size),
+            integers(size),
+            jnp.tile(jnp.array([-jnp.inf, jnp.inf], jnp.float32), (size, 1)),
+            jnp.ones((size, len(self.growth.groups)), bool),
+        )
+        best = Split(jnp.zeros(size, jnp.float32), integers(size), leaves.total, jnp.zeros((size, 32), jnp.uint8))
+        histograms = integers((size, len(self.columns), len(total), N_BINS))
+        leaf = jnp.zeros_like(self.growth.active, jnp.uint16)
+        newborn = jnp.full((2, self.width), size, jnp.int32).at[0, 0].set(0)
+        return _Progress(structure, jnp.int32(1), leaves, best, histograms, leaf, newborn)
+
+    def _can_split(self, leaves: _Leaves) -> Array:
+        return (leaves.depth < self.shape.max_depth) & (leaves.total[..., COUNT] // 2 >= self.rules.min_rows)
+
+    def _search(self, progress: _Progress) -> _Progress:
+        """Find the newborn leaves' best splits."""
+        slots = jnp.full(self.shape.max_leaves, self.width, jnp.int32)
+        slots = slots.at[progress.newborn[0]].set(jnp.arange(self.width, dtype=jnp.int32), mode="drop")
+        slot = jnp.where(self.growth.active, slots[progress.leaf], self.width)
+        counted = self.kernels.histogram(self.table, self.statistics.rows, slot, self.width)
+        parent = progress.histograms.at[progress.newborn.min(0)].get(mode="clip")
+        histograms, index = jnp.concatenate([counted, parent - counted]), progress.newborn.ravel()
+
+        def search_leaf(histogram: Array, leaf: _Leaves) -> Split:
+            allowed, groups = self.columns, self.growth.groups
+            if len(groups):
+                allowed &= (groups & leaf.groups[:, None]).any(0)
+            seed = hash_bits(~self.growth.seeds, leaf.node + 1)
+            allowed = _sample(allowed, self.growth.settings.colsample_bynode, seed) & self._can_split(leaf)
+            return best_split(histogram, leaf.total, allowed, leaf.bounds, self.rules)
+
+        found = jax.vmap(search_leaf)(histograms, _take(progress.leaves, index))
+        return progress._replace(
+            best=_put(progress.best, index, found),
+            histograms=progress.histograms.at[index].set(histograms, mode="drop"),
+        )
+
+    def _choose(self, progress: _Progress) -> Array:
+        """The leaves to split next, padded with L: the best one, or those of the shallowest level."""
+        size, ready = self.shape.max_leaves, progress.best.gain > 0
+        if self.shape.best_first:
+            return jnp.where(ready.any(), jnp.argmax(progress.best.gain), size).astype(jnp.int32)[None]
+        depth = progress.leaves.depth
+        ready &= depth == jnp.where(ready, depth, size).min()
+        chosen = jnp.flatnonzero(ready, size=self.width, fill_value=size).astype(jnp.int32)
+        return jnp.where(jnp.arange(self.width) < size - progress.n_leaves, chosen, size)
+
+    def _children(self, parent: _Leaves, split: Split, node: Array) -> tuple[_Leaves, _Leaves]:
+        sums = split.left, parent.total - split.left
+        groups = parent.groups & self.growth.groups[:, split.column]
+        bounds = [parent.bounds, parent.bounds]
+        if self.rules.monotone is not None:
+            middle = sum(bounded_value(side, self.rules, parent.bounds) for side in sums) / 2
+            direction = self.rules.monotone[split.column]
+            bounds = [jnp.where(direction * sign * jnp.array([-1, 1]) > 0, middle, parent.bounds) for sign in (1, -1)]
+        left, right = (_Leaves(sums[i], parent.depth + 1, 2 * node + 1 + i, bounds[i], groups) for i in (0, 1))
+        return left, right
+
+    def _split(self, progress: _Progress) -> _Progress:
+        """Split the chosen leaves. The left child keeps its parent's number."""
+        size, chosen = self.shape.max_leaves, self._choose(progress)
+        real = chosen < size
+        born = jnp.where(real, progress.n_leaves + jnp.arange(self.width, dtype=jnp.int32), size)
+        node, split = born - 1, _take(progress.best, chosen)
+        left, right = jax.vmap(self._children)(_take(progress.leaves, chosen), split, node)
+
+        old = progress.structure
+        link = jnp.where(real, progress.leaves.node.at[chosen].get(mode="clip") - 1, -1)  # what pointed at the leaf
+        children = old.children.ravel().at[jnp.where(link < 0, 2 * size, link)].set(node, mode="drop").reshape(-1, 2)
+        structure = old._replace(
+            children=children.at[node].set(~jnp.stack([chosen, born], 1), mode="drop"),
+            column=old.column.at[node].set(split.column, mode="drop"),
+            left_bins=old.left_bins.at[node].set(split.left_bins, mode="drop"),
+            gain=old.gain.at[node].set(split.gain * self.statistics.gain_unit, mode="drop"),
+        )
+        right_leaf = jnp.arange(size, dtype=jnp.int32).at[chosen].set(born, mode="drop")
+        best = progress.best
+        leaf = self.kernels.partition(self.table, progress.leaf, best.column, best.left_bins, right_leaf)
+
+        pair = jnp.stack([chosen, born])
+        pair = jnp.where((left.total[:, COUNT] <= right.total[:, COUNT])[None], pair, pair[::-1])
+        return progress._replace(
+            structure=structure,
+            n_leaves=progress.n_leaves + real.sum(dtype=jnp.int32),
+            leaves=_put(_put(progress.leaves, chosen, left), born, right),
+            best=best._replace(gain=best.gain.at[chosen].set(0, mode="drop")),
+            leaf=leaf,
+            newborn=jnp.where((self._can_split(left) | self._can_split(right))[None], pair, size),
+        )
