@@ -14,7 +14,8 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(jaxboost MODULE csrc/bin.cc csrc/grow.cc csrc/predict.cc csrc/sums.cc)
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cc)
+add_library(jaxboost MODULE ${SOURCES})
 target_include_directories(jaxboost SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_features(jaxboost PRIVATE cxx_std_17)
 # No fused multiply-add, so that every instruction set rounds alike and grows the same trees.

@@ -123,7 +123,9 @@ class Config:
             elif name in _CHOICES and not (isinstance(value, str) and value in _CHOICES[name]):
                 raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}.")
         solver = self.leaf_solver
-        if not (solver in SOLVERS if isinstance(solver, str) else hasattr(solver, "init") and hasattr(solver, "update")):
+        if not (
+            solver in SOLVERS if isinstance(solver, str) else hasattr(solver, "init") and hasattr(solver, "update")
+        ):
             raise ValueError(f"leaf_solver must be one of {tuple(SOLVERS)} or an optax optimizer, not {solver!r}.")
         if self.max_leaves is None and self.max_depth is None:
             raise ValueError("max_depth and max_leaves are both None. Set one, so that trees have a size.")

@@ -136,7 +136,9 @@ class Model:
         save(self, path)
 
     def __repr__(self) -> str:
-        sizes = f"{self.n_rounds} rounds, {self.n_features} features, {self.n_outputs} output{'s' * (self.n_outputs > 1)}"
+        sizes = (
+            f"{self.n_rounds} rounds, {self.n_features} features, {self.n_outputs} output{'s' * (self.n_outputs > 1)}"
+        )
         return f"Model({sizes}, loss={loss_name(self.loss)})"
 
     def __getstate__(self) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def make_plan(config: Config, data: Dataset, n_outputs: int) -> Plan:
     """Check a completed `config` against the data."""
     binner, dtype = data.binner, data.rows.weight.dtype
     if config.max_bin not in (None, binner.max_bin):
-        raise ValueError(f"max_bin is {config.max_bin}, but the data is binned with {binner.max_bin}. Give it to Dataset.")
+        raise ValueError(
+            f"max_bin is {config.max_bin}, but the data is binned with {binner.max_bin}. Give it to Dataset."
+        )
     monotone = _monotone(config.monotone_constraints, binner, n_outputs)
     shared = n_outputs > 1 and config.multi_strategy == "multi_output_tree"
     if shared and monotone is not None:
@@ -100,7 +102,9 @@ def _monotone(given: Any, binner: Binner, n_outputs: int) -> np.ndarray | None:
     signs = np.zeros((n_outputs, n_features), np.int32)
     for key, sign in given.items() if isinstance(given, Mapping) else enumerate(given):
         if np.shape(sign) not in ((), (n_outputs,)) or not np.isin(sign, (-1, 0, 1)).all():
-            raise ValueError(f"monotone_constraints[{key!r}] must be -1, 0 or 1, or one such for each output: {sign!r}.")
+            raise ValueError(
+                f"monotone_constraints[{key!r}] must be -1, 0 or 1, or one such for each output: {sign!r}."
+            )
         feature = binner.position(key, "monotone_constraints")
         if np.any(sign) and binner.categorical[binner.source == feature].any():
             raise ValueError(f"monotone_constraints[{key!r}] is on categories, which have no order. Make it numeric.")

@@ -92,7 +92,9 @@ def begin(problem: Problem) -> tuple[Array, Carry]:
     def refine(_: int, state: tuple[Array, tuple[Array, ...]]) -> tuple[Array, tuple[Array, ...]]:
         adapted = _adapted(problem, state[1], offset + state[0][:, None], jnp.int32(0))
         constant, fitted = best_constant(training_objective(problem, adapted), offset, rows.n_train, hooks.learned)
-        return constant, tuple(new if own else old for new, old, own in zip(fitted, state[1], hooks.learned, strict=True))
+        return constant, tuple(
+            new if own else old for new, old, own in zip(fitted, state[1], hooks.learned, strict=True)
+        )
 
     if hooks.start is not None:
         constant = hooks.start(parameters, rows.y, rows.training_weight)
@@ -164,4 +166,6 @@ def _grow(problem: Problem, gradient: Array, curvature: Array, active: Array, ro
     plan, kernels = problem.plan, problem.objective.kernels
     targets = split_targets(kernels, gradient, curvature, plan.n_trees, _seed(problem, round, _SKETCH))
     seeds = hash_bits(_seed(problem, round, _TREES), jnp.arange(plan.n_trees))
-    return grow(kernels, problem.rows.table, Growth(*targets, active, plan.monotone, plan.groups, plan.grow, seeds), plan.shape)
+    return grow(
+        kernels, problem.rows.table, Growth(*targets, active, plan.monotone, plan.groups, plan.grow, seeds), plan.shape
+    )

@@ -189,7 +189,9 @@ class Binner:
             X = Encoded(X)
         values = jnp.asarray(X.values)
         if values.ndim != 2:
-            raise ValueError(f"X must be 2-D, rows by features, but has shape {values.shape}. For one row, use x[None].")
+            raise ValueError(
+                f"X must be 2-D, rows by features, but has shape {values.shape}. For one row, use x[None]."
+            )
         self._check_width(values.shape[1])
         return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 

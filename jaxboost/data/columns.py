@@ -181,7 +181,9 @@ def _read_objects(values: Sequence[Any], declared: bool) -> Column:
         return Numbers(np.array(seconds, float)[codes])
     if all_are(datetime.date):
         zoned = [getattr(level, "tzinfo", None) is not None for level in levels]
-        naive = [t.astimezone(datetime.UTC).replace(tzinfo=None) if z else t for t, z in zip(levels, zoned, strict=True)]
+        naive = [
+            t.astimezone(datetime.UTC).replace(tzinfo=None) if z else t for t, z in zip(levels, zoned, strict=True)
+        ]
         return Times(np.array(naive, "datetime64[us]")[codes], any(zoned))
     return Labels(codes, list(map(_plain, levels)), declared)
 

@@ -249,7 +249,9 @@ def _stack(pieces: Sequence[np.ndarray], size: int, dtype: Any, fill: Any = None
     return out
 
 
-def _assemble(parts: list[_Part], sizes: tuple[int, ...], binner: Binner, kept: np.ndarray | None, dtype: np.dtype) -> Rows:
+def _assemble(
+    parts: list[_Part], sizes: tuple[int, ...], binner: Binner, kept: np.ndarray | None, dtype: np.dtype
+) -> Rows:
     size, ends = host.padded_size(sum(sizes)), np.cumsum(sizes)
     bins = host.aligned_empty((size, len(binner.source)), np.uint8)
     for index, (part, end) in enumerate(zip(parts, ends, strict=True)):
@@ -275,7 +277,9 @@ def _assemble(parts: list[_Part], sizes: tuple[int, ...], binner: Binner, kept: 
 
     weight = _stack([relative(part, n) for part, n in zip(parts, sizes, strict=True)], size, dtype, 0)
     labels = [TRAIN, *range(FIRST_EVAL, FIRST_EVAL + len(parts) - 1)]
-    part_of = _stack([np.broadcast_to(label, n) for label, n in zip(labels, sizes, strict=True)], size, np.uint16, TRAIN)
+    part_of = _stack(
+        [np.broadcast_to(label, n) for label, n in zip(labels, sizes, strict=True)], size, np.uint16, TRAIN
+    )
     offsets = [part.offset for part in parts if part.offset is not None]
     offset = _stack(offsets, size, dtype).T if offsets else None
     groups = [part.group for part in parts if part.group is not None]

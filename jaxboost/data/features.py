@@ -125,7 +125,9 @@ def bin_integers(column: Numbers, edges: np.ndarray) -> np.ndarray:
         missing, top = np.isnan(values), np.nextafter(float(limits.max), 0)
         values = np.clip(np.ceil(np.nan_to_num(values.astype(np.float64))), limits.min, top)
     else:
-        values = np.clip(values, max(limits.min, np.iinfo(values.dtype).min), min(limits.max, np.iinfo(values.dtype).max))
+        values = np.clip(
+            values, max(limits.min, np.iinfo(values.dtype).min), min(limits.max, np.iinfo(values.dtype).max)
+        )
     bins = 1 + np.searchsorted(edges, values.astype(edges.dtype))
     return bins if missing is None else np.where(missing, 0, bins)
 

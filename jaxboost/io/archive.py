@@ -57,7 +57,16 @@ def read_archive(path: str | os.PathLike[str], kind: str, version: int) -> tuple
                 if header["version"] <= version:
                     names = [member.filename for member in members if member.filename != _HEADER]
                     return header, {name.removesuffix(".npy"): _read_array(archive.read(name)) for name in names}
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError) as error:
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            OSError,
+            RuntimeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise ValueError(f"{os.fspath(path)} is not a {kind} file, or is truncated or damaged: {error}") from error
     raise ValueError(
         f"{os.fspath(path)} has format version {header['version']}, which is newer than the {version} that this "

@@ -30,12 +30,16 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
             features.append({"kind": "category", "levels": feature.levels})
             continue
         arrays[f"edges/{index}"] = feature.edges
-        time = {"kind": "time", "dtype": feature.dtype, "zoned": feature.zoned} if isinstance(feature, TimeFeature) else {}
+        time = (
+            {"kind": "time", "dtype": feature.dtype, "zoned": feature.zoned} if isinstance(feature, TimeFeature) else {}
+        )
         features.append(time or {"kind": "number"})
     arrays |= {f"loss/{index}": leaf for index, leaf in enumerate(leaves)}
     arrays |= {f"history/{index}": np.asarray(curve) for index, curve in enumerate(model.history.values())}
     header = {"format": FORMAT, "version": VERSION, "names": model.binner.names, "max_bin": model.binner.max_bin}
-    write_archive(path, header | {"features": features, "loss": loss, "link": model.link, "history": list(model.history)}, arrays)
+    write_archive(
+        path, header | {"features": features, "loss": loss, "link": model.link, "history": list(model.history)}, arrays
+    )
 
 
 def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
@@ -95,7 +99,9 @@ def _check_trees(arrays: dict[str, np.ndarray], n_columns: int) -> None:
     values, start, children = arrays["values"], arrays["start"], arrays["children"]
     _require(values.ndim == 3 and children.ndim == 4, "the number of axes (a batch of models?)")
     (n_rounds, n_outputs, n_leaves), n_trees = values.shape, children.shape[1]
-    _require(2 <= n_leaves <= limits.MAX_LEAVES and 1 <= n_outputs <= limits.MAX_OUTPUTS, "the number of leaves or outputs")
+    _require(
+        2 <= n_leaves <= limits.MAX_LEAVES and 1 <= n_outputs <= limits.MAX_OUTPUTS, "the number of leaves or outputs"
+    )
     splits = n_rounds, n_trees, n_leaves - 1
     shapes = (*splits, 2), splits, (*splits, 32), splits, (n_rounds, n_trees, n_leaves)
     for name, shape, dtype in zip(Structure._fields, shapes, _TREE_TYPES, strict=True):

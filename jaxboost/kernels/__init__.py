@@ -1,8 +1,8 @@
 """Arrays in, arrays out: the few operations that each kind of device does in its own way."""
 
 from jaxboost.kernels.cpu import CpuKernels
-from jaxboost.kernels.interface import Kernels
 from jaxboost.kernels.native import library, warn_of_slow_path
+from jaxboost.kernels.xla import Kernels
 
 KERNEL_NAMES = ("auto", "cpu", "xla")
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxboost.kernels.interface import Growth, Kernels, Structure, Table, TreeShape
+from jaxboost.kernels.interface import Growth, Structure, Table, TreeShape
 from jaxboost.kernels.native import library
+from jaxboost.kernels.xla import Kernels
 
 _PAGE = 4096
 

@@ -113,7 +113,9 @@ class RowObjective(Objective):
 
     def _hessian_row(self, raw: Array, y: Any, k: Any) -> Array:
         # Reverse over reverse, which a loss with a custom_vjp allows too.
-        return jax.vjp(lambda raw: jax.grad(self._loss)(raw, y), raw)[1](jax.nn.one_hot(k, len(raw), dtype=raw.dtype))[0]
+        return jax.vjp(lambda raw: jax.grad(self._loss)(raw, y), raw)[1](jax.nn.one_hot(k, len(raw), dtype=raw.dtype))[
+            0
+        ]
 
     def _diagonal(self, raw: Array, seed: Array) -> Array:
         if len(raw) > EXACT_DIAGONAL_OUTPUTS:
@@ -196,7 +198,9 @@ class GroupObjective(Objective):
 
         values, backward = jax.vjp(losses, [group[0] for group in groups])
         gradients = backward([jnp.ones_like(value) for value in values])[0]
-        checked = [jnp.where(jnp.isfinite(v)[:, None, None], g, jnp.nan) for v, g in zip(values, gradients, strict=True)]
+        checked = [
+            jnp.where(jnp.isfinite(v)[:, None, None], g, jnp.nan) for v, g in zip(values, gradients, strict=True)
+        ]
         return self._with_group_weight(self._scattered(checked))
 
     def _own_curvature(self, raw: Array, function: Traced) -> Array:

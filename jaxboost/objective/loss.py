@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_STATIC_ANNOTATION = re.compile(r"(<class ')?(typing\.|collections\.abc\.|Optional\[)*(int|bool|str|Literal|Callable)\b")
+_STATIC_ANNOTATION = re.compile(
+    r"(<class ')?(typing\.|collections\.abc\.|Optional\[)*(int|bool|str|Literal|Callable)\b"
+)
 _TARGET_NAMES = {"y", "y_true", "ytrue", "target", "targets", "label", "labels", "truth", "actual", "observed"}
 _SCORE_NAMES = {"raw", "y_pred", "ypred", "y_hat", "yhat", "pred", "preds", "prediction", "predictions", "logits"}
 
@@ -149,7 +151,9 @@ def _refuse_swapped_arguments(function: Callable[..., Any]) -> None:
         first, second = [*inspect.signature(function).parameters, "", ""][:2]
     except ValueError:  # a built-in with no signature
         return
-    if second.lower() in _SCORE_NAMES or (first.lower() in _TARGET_NAMES and second.lower() not in _TARGET_NAMES | {"t"}):
+    if second.lower() in _SCORE_NAMES or (
+        first.lower() in _TARGET_NAMES and second.lower() not in _TARGET_NAMES | {"t"}
+    ):
         raise TypeError(
             f"The loss is declared ({first}, {second}), in the (y_true, y_pred) order. "
             "jaxboost passes the score first, as optax does: declare it loss(raw, y)."

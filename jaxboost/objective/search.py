@@ -64,7 +64,9 @@ def line_search(
         halved = jnp.abs(found) < jnp.abs(jnp.where(under, old.low_slope, old.high_slope)) / 2
         stalled = ~(halved | (width < (old.high - old.low) / 2))
         far = low * jnp.exp2(jnp.minimum(1 + count * count / 2, 16)).astype(low.dtype)
-        middle = jnp.where(low == 0, high / 4, jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), low + width / 2))
+        middle = jnp.where(
+            low == 0, high / 4, jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), low + width / 2)
+        )
         inside = jnp.where((high_slope > 0) & (high_slope < 1e3) & ~stalled, aimed, middle)
         step = jnp.where(done, jnp.where(open_ended, low, answer), jnp.where(open_ended, far, inside))
         new = Bracket(step, low, high, low_slope, high_slope, done)

@@ -50,7 +50,9 @@ class _Landscape(NamedTuple):
         slopes = jnp.where(moving[:, None], self.gradient(constant), 0).sum(0)
         deviations = jnp.abs(terms - weight * terms.sum() / weight.sum()).sum()
         spread = weight.sum() if self.objective.couples_rows else deviations
-        return _Probe(terms.sum(), slopes.sum(), jnp.abs(slopes).sum(), spread, (slopes != 0).sum() / (weight > 0).sum())
+        return _Probe(
+            terms.sum(), slopes.sum(), jnp.abs(slopes).sum(), spread, (slopes != 0).sum() / (weight > 0).sum()
+        )
 
     def probe_each(self, constant: Array, moving: Array, values: Array) -> _Probe:
         return jax.lax.map(lambda value: self.probe(jnp.where(moving, value, constant), moving), values)
@@ -145,9 +147,13 @@ def _polish(land: _Landscape, constant: Array, free: Array) -> Array:
     slopes, tolerance = sums(gradient), finest_tolerance(constant.dtype)
     direction = jnp.where(free & (jnp.abs(slopes) > tolerance * sums(jnp.abs(gradient))), -jnp.sign(slopes), 0)
     first = jnp.where(constant == 0, 1, jnp.abs(constant) / 16)
-    found = line_search(lambda t: land.slopes(constant + t * direction) * direction, slopes * direction, first, tolerance)
+    found = line_search(
+        lambda t: land.slopes(constant + t * direction) * direction, slopes * direction, first, tolerance
+    )
     polished = constant + found.step * direction
-    return polished if len(constant) == 1 else jnp.where(land.total(polished) <= land.total(constant), polished, constant)
+    return (
+        polished if len(constant) == 1 else jnp.where(land.total(polished) <= land.total(constant), polished, constant)
+    )
 
 
 def _newton(land: _Landscape, constant: Array, free: Array, learned: tuple[bool, ...]) -> tuple[Array, tuple]:
@@ -164,7 +170,9 @@ def _newton(land: _Landscape, constant: Array, free: Array, learned: tuple[bool,
     return jnp.where(free, point[:n_outputs], constant), restore(point[n_outputs:])
 
 
-def best_constant(objective: Objective, offset: Array, n_train: Array, learned: tuple[bool, ...]) -> tuple[Array, tuple]:
+def best_constant(
+    objective: Objective, offset: Array, n_train: Array, learned: tuple[bool, ...]
+) -> tuple[Array, tuple]:
     """The (K,) constant that minimises the loss when added to `offset`, and the loss's parameters there."""
     whole = _Landscape(*jax.lax.stop_gradient((objective, offset)))
     sample, n_outputs = _sampled(whole, n_train), len(offset)

@@ -76,7 +76,9 @@ def fit(
             "Build a jaxboost.Dataset outside, and call jaxboost.boost inside."
         )
     config, loss = Config(**settings), default_loss(loss, init_model)
-    if early_stopping_rounds is not None and not (isinstance(early_stopping_rounds, numbers.Integral) and early_stopping_rounds > 0):
+    if early_stopping_rounds is not None and not (
+        isinstance(early_stopping_rounds, numbers.Integral) and early_stopping_rounds > 0
+    ):
         raise ValueError(f"early_stopping_rounds must be a positive integer or None, not {early_stopping_rounds!r}.")
     per_row = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set}
     data = as_dataset(X, y, config, categorical_features, init_model, **per_row)
@@ -89,7 +91,9 @@ def fit(
         start_run = _starter(setup, data, init_model)
         counted = is_number(config.n_estimators)
         n_rounds = int(config.n_estimators) if counted else MOST_ROUNDS
-        stopping = EarlyStopping(early_stopping_rounds or patience(setup)) if early_stopping_rounds or not counted else None
+        stopping = (
+            EarlyStopping(early_stopping_rounds or patience(setup)) if early_stopping_rounds or not counted else None
+        )
         held_out: dict[str, np.ndarray] = {}
 
         if stopping and len(data.layout.sizes) == 1:

@@ -29,7 +29,11 @@ def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array
         carry, done, log = state
         carry, report = one_round(problem, carry)
         entry = report, carry.parameters
-        return carry, done + 1, jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, done, 0), log, entry)
+        return (
+            carry,
+            done + 1,
+            jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, done, 0), log, entry),
+        )
 
     shapes = one_round.eval_shape(problem, carry)[1], carry.parameters
     log = jax.tree.map(lambda a: jnp.ones((MOST_ROUNDS_AT_ONCE, *a.shape), a.dtype), shapes)
@@ -89,7 +93,11 @@ def _joined(models: list[Model]) -> Model:
 
     def arrays(model: Model) -> tuple[object, np.ndarray]:
         children, *splits, count = model.trees
-        fitted = resized(children, n_leaves - 1, ~0), *(resized(a, n_leaves - 1) for a in splits), resized(count, n_leaves)
+        fitted = (
+            resized(children, n_leaves - 1, ~0),
+            *(resized(a, n_leaves - 1) for a in splits),
+            resized(count, n_leaves),
+        )
         return type(model.trees)(*fitted), resized(model.values, n_leaves)
 
     trees, values = jax.tree.map(lambda *pieces: np.concatenate(pieces), *map(arrays, models))

@@ -34,7 +34,9 @@ class EarlyStopping:
             self._level = loss - _NEGLIGIBLE * abs(np.nan_to_num(self.curve[0] - loss, posinf=0))
 
 
-def assign_folds(n_rows: int, n_folds: int, seed: int, group: np.ndarray | None, strata: np.ndarray | None) -> np.ndarray:
+def assign_folds(
+    n_rows: int, n_folds: int, seed: int, group: np.ndarray | None, strata: np.ndarray | None
+) -> np.ndarray:
     """A random fold for each row, with groups kept whole, or else strata spread evenly."""
     random = np.random.default_rng(seed)
     if group is not None:

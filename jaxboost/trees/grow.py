@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
-from jaxboost.kernels.interface import N_BINS, Growth, Kernels, Structure, Table, TreeShape
+from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
 from jaxboost.trees.split import Rules, Split, best_split, bounded_value
 from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
 

@@ -10,7 +10,9 @@ from jaxboost.kernels.hashing import hash_uniform
 SKETCH_SIZE = 6  # with the curvature and the count, one 256-bit vector
 
 
-def split_targets(kernels: Kernels, gradient: Array, curvature: Array, n_trees: int, seed: Array) -> tuple[Array, Array]:
+def split_targets(
+    kernels: Kernels, gradient: Array, curvature: Array, n_trees: int, seed: Array
+) -> tuple[Array, Array]:
     """Gradients (T, S, rows) and curvatures (T, rows) in float32, from both as (K, rows)."""
     gradient, curvature = jax.lax.stop_gradient((gradient, curvature))
     if n_trees == len(gradient):
