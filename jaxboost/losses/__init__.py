@@ -1,6 +1,40 @@
-"""Ready-made losses, written on the public `Loss` API alone."""
+"""Ready-made losses, written on the public `Loss` API alone. docs/losses.md says which to choose."""
 
-from jaxboost.losses.classification import Logistic, Softmax
-from jaxboost.losses.regression import Absolute, Huber, Squared
+from jaxboost.losses.classification import Exponential, Focal, Hinge, Logistic, Multilabel, Ordinal, Softmax
+from jaxboost.losses.counts import Gamma, NegativeBinomial, Poisson, Tweedie
+from jaxboost.losses.distributions import GaussianMixture, LogNormal, Normal, StudentT
+from jaxboost.losses.ranking import LambdaRank, ListNet
+from jaxboost.losses.regression import Absolute, Expectile, Quantile, Quantiles, Squared
+from jaxboost.losses.robust import Cauchy, Huber, LogCosh, Tukey
+from jaxboost.losses.survival import AFT, Cox
 
-__all__ = ["Absolute", "Huber", "Logistic", "Softmax", "Squared"]
+__all__ = [
+    "AFT",
+    "Absolute",
+    "Cauchy",
+    "Cox",
+    "Expectile",
+    "Exponential",
+    "Focal",
+    "Gamma",
+    "GaussianMixture",
+    "Hinge",
+    "Huber",
+    "LambdaRank",
+    "ListNet",
+    "LogCosh",
+    "LogNormal",
+    "Logistic",
+    "Multilabel",
+    "NegativeBinomial",
+    "Normal",
+    "Ordinal",
+    "Poisson",
+    "Quantile",
+    "Quantiles",
+    "Softmax",
+    "Squared",
+    "StudentT",
+    "Tukey",
+    "Tweedie",
+]

@@ -1,49 +1,113 @@
-"""Losses on a residual."""
+"""Losses on a residual that have no scale of their own."""
 
-from typing import Self
+import dataclasses
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxboost.objective.loss import Loss
+from jaxboost.losses.domain import require_count, require_field, require_share, target_array
+from jaxboost.objective.loss import Loss, static
 
 
-class Squared(Loss):
+class ResidualLoss(Loss):
+    """A sum over the columns of `y`, with one output for each."""
+
+    n_outputs: int | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        require_count(self, "n_outputs", 1, optional=True)
+
+    def check(self, y: Any) -> None:
+        target_array(self, y, columns=True)
+
+    def prepare(self, y: Any) -> Self:
+        return self.replace(n_outputs=target_array(self, y, columns=True)[0].size)
+
+
+class Squared(ResidualLoss):
     """Half the squared error. Predicts the mean."""
 
     def __call__(self, raw: Array, y: Array) -> Array:
         return jnp.sum((raw - y) ** 2) / 2
 
+    def curvature(self, raw: Array, y: Array) -> Array:
+        return jnp.ones_like(raw)
 
-class Absolute(Loss):
+
+class Absolute(ResidualLoss):
     """The absolute error. Predicts the median."""
 
     def __call__(self, raw: Array, y: Array) -> Array:
         return jnp.sum(jnp.abs(raw - y))
 
 
-class Huber(Loss):
-    """Friedman's M-regression: squared within `delta`, which each round resets to a quantile of the residuals."""
+class Quantile(ResidualLoss):
+    """The pinball loss. Predicts a quantile.
 
-    quantile: float = 0.9
-    delta: float = 1.0
+    Attributes:
+        level: The share of targets that should fall below the prediction.
+    """
+
+    level: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share(self, "level")
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        size = jnp.abs(raw - y)
-        return jnp.sum(jnp.where(size <= self.delta, size**2 / 2, self.delta * (size - self.delta / 2)))
-
-    def adapt(self, raw: Array, y: Array, weight: Array) -> Self:
-        return self.replace(delta=weighted_quantile(jnp.abs(raw - y), weight, self.quantile))
+        return _pinball(y - raw, self.level)
 
 
-def weighted_quantile(sizes: Array, weight: Array, level: float) -> Array:
-    """The least positive size that has a share `level` of the weight at or below it, by bisection on its bits."""
-    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(sizes).astype(jnp.float32), jnp.int32)
-    wanted = level * weight.sum()
+class Expectile(ResidualLoss):
+    """Asymmetric squared error (Newey and Powell, 1987). Predicts an expectile, which at level 0.5 is the mean.
 
-    def narrow(i: Array, found: Array) -> Array:
-        trial = found | (1 << (30 - i)).astype(jnp.int32)
-        return jnp.where(jnp.where(bits < trial, weight, 0).sum() < wanted, trial, found)
+    Attributes:
+        level: The weight of targets above the prediction. Those below have `1 - level`.
+    """
 
-    return jax.lax.bitcast_convert_type(jax.lax.fori_loop(0, 31, narrow, jnp.int32(0)), jnp.float32).astype(sizes.dtype)
+    level: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share(self, "level")
+
+    def __call__(self, raw: Array, y: Array) -> Array:
+        return jnp.sum(jnp.where(y > raw, self.level, 1 - self.level) * (raw - y) ** 2)
+
+
+class Quantiles(Loss):
+    """Several quantiles at once, one output each. Predictions never cross.
+
+    `predict` sorts each row's scores, which cannot raise its pinball loss. `predict_raw` leaves them as they are.
+
+    Attributes:
+        levels: Two or more levels, in increasing order.
+    """
+
+    levels: tuple[float, ...] = static((0.1, 0.5, 0.9))
+
+    def __post_init__(self) -> None:
+        def increasing(levels: np.ndarray) -> bool:
+            return levels.ndim == 1 and len(levels) > 1 and bool((np.diff([0, *levels, 1]) > 0).all())
+
+        require_field(self, "levels", increasing, "two or more increasing numbers between 0 and 1")
+        object.__setattr__(self, "levels", tuple(map(float, self.levels)))
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.levels)
+
+    def __call__(self, raw: Array, y: Array) -> Array:
+        return _pinball(y - raw, jnp.array(self.levels, raw.dtype))
+
+    def predict(self, raw: Array) -> Array:
+        return jnp.sort(raw)
+
+    def check(self, y: Any) -> None:
+        target_array(self, y)
+
+
+def _pinball(excess: Array, level: Any) -> Array:
+    return jnp.sum(jnp.maximum(level * excess, (level - 1) * excess))
