@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,9 @@ from jax import Array
 from jaxboost import defaults, kernels, limits, rounds
 from jaxboost.config import Config, is_number
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
+from jaxboost.data.placement import outside_any_mesh
 from jaxboost.diagnosis import explain_failure
+from jaxboost.kernels.sharded import ShardedKernels, laid_out
 from jaxboost.model import Model
 from jaxboost.objective.binding import Hooks, bind, bind_hooks
 from jaxboost.objective.derivatives import Objective
@@ -24,6 +26,7 @@ from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import run
 
 _ROUNDS_WITHOUT_FIT = 100
+_WRONG_ARGUMENTS = "Pass a jaxboost.Dataset and a jaxboost.Config. For arrays and keywords, use jaxboost.fit."
 
 
 @jax.tree_util.register_dataclass
@@ -37,11 +40,14 @@ class Setup:
     plan: Plan
     loss_structure: Any = field(metadata={"static": True})
     metric_names: tuple[str, ...] = field(metadata={"static": True})
+    n_outputs: int = field(metadata={"static": True})
     layout: Layout
 
     def on(self, data: Dataset) -> Problem:
         """The problem of boosting on `data`."""
         rows = data.rows
+        if rows.table.columns is None:
+            rows = rows._replace(table=rows.table._replace(columns=rows.table.bins.T))
 
         def filled(objective: Objective) -> Objective:
             return objective.replace(y=rows.y, weight=rows.weight, members=rows.members)
@@ -133,18 +139,21 @@ class State:
         return self.setup.model(self.start, self.carry.parameters, reports)
 
 
-def precision_of(data: Dataset) -> contextlib.AbstractContextManager[Any]:
-    """A scope in which JAX computes in the data's precision."""
-    if data.layout.dtype != np.float64 or jax.config.jax_enable_x64:
-        return contextlib.nullcontext()
-    if is_traced(data):
+@contextlib.contextmanager
+def precision_of(data: Dataset) -> Iterator[None]:
+    """A scope in which JAX computes in the data's precision, and on its devices whatever mesh the caller has set."""
+    if not isinstance(data, Dataset):
+        raise TypeError(_WRONG_ARGUMENTS)
+    widen = data.layout.dtype == np.float64 and not jax.enable_x64.value
+    if widen and is_traced(data):
         raise ValueError("This Dataset needs float64. Make the transformed call inside `with jax.enable_x64():`.")
-    return jax.enable_x64()
+    with jax.enable_x64() if widen else contextlib.nullcontext(), outside_any_mesh():
+        yield
 
 
 def prepared_loss(loss: Any, data: Dataset, n_outputs: int | None) -> tuple[Loss, int]:
     """The loss, having seen the targets unless they are traced, and its number of outputs."""
-    loss, rows = as_loss(loss), data.rows
+    loss, rows = as_loss(loss), data.on_host().rows
     if not is_traced((rows.y, rows.weight)):
         counted = np.asarray(rows.weight) > 0
 
@@ -166,18 +175,42 @@ def prepared_loss(loss: Any, data: Dataset, n_outputs: int | None) -> tuple[Loss
 
 def set_up(data: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any]) -> Setup:
     """Check the loss and the settings against the data, and trace them."""
-    if not isinstance(data, Dataset) or not isinstance(config, Config):
-        raise TypeError("Pass a jaxboost.Dataset and a jaxboost.Config. For arrays and keywords, use jaxboost.fit.")
+    if not isinstance(config, Config):
+        raise TypeError(_WRONG_ARGUMENTS)
+    data = data.on_host()
+    with data.team.together():
+        return _set_up(data, loss, config, metrics)
+
+
+def _set_up(data: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any]) -> Setup:
     loss, n_outputs = prepared_loss(loss, data, config.n_outputs)
     config = defaults.complete(config, data.n_rows, len(data.binner.features), n_outputs)
     chosen = kernels.select(config.kernels, data.layout.platform)
+    if data.layout.mesh is not None:
+        chosen = ShardedKernels(chosen, data.layout.mesh)
     scorers = tuple(
         bind(prepared_loss(metric, data, n_outputs)[0], data.rows, n_outputs, chosen, derivatives=False)
         for metric in metrics.values()
     )
     objective, hooks = bind(loss, data.rows, n_outputs, chosen), bind_hooks(loss, data, n_outputs)
     plan = make_plan(config, data, n_outputs)
-    return Setup(objective, hooks, scorers, plan, jax.tree.structure(loss), tuple(metrics), data.layout)
+    return Setup(objective, hooks, scorers, plan, jax.tree.structure(loss), tuple(metrics), n_outputs, data.layout)
+
+
+def settled(problem: Problem, carry: Carry, *others: Any) -> tuple[Any, ...]:
+    """The results of a compiled program, laid out on the mesh if there is one: `carry` by rows, `others` whole."""
+    chosen = problem.objective.kernels
+    return laid_out(chosen, carry, len(problem.rows.weight)), *laid_out(chosen, others)
+
+
+def begin(problem: Problem) -> tuple[Carry, Array]:
+    """The state before the first round, and the starting constant."""
+    start, carry = rounds.begin(problem)
+    return settled(problem, carry, start)
+
+
+def _step(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
+    return settled(problem, *rounds.boost_round(problem, carry))
 
 
 def _with_round_count(config: Config | None) -> Config:
@@ -201,7 +234,8 @@ def init(data: Dataset, loss: Any, config: Config | None = None, *, metrics: Map
     """
     with precision_of(data):
         setup = set_up(data, loss, _with_round_count(config), metrics or {})
-        return State(setup, *run(rounds.begin, setup.on(data)))
+        carry, start = run(begin, setup.on(data))
+        return State(setup, start, carry)
 
 
 def step(state: State, data: Dataset) -> tuple[State, Info]:
@@ -210,7 +244,7 @@ def step(state: State, data: Dataset) -> tuple[State, Info]:
     if data.layout != setup.layout:
         raise ValueError("step needs the Dataset that init was given, or one made from it with replace.")
     with precision_of(data):
-        carry, report = run(rounds.boost_round, setup.on(data), state.carry)
+        carry, report = run(_step, setup.on(data), state.carry)
         if not is_traced(report) and not report.healthy:
             raise explain_failure(setup.on(data), carry, data)
         return State(setup, state.start, carry), Info(report, setup.history(report.losses))
@@ -221,11 +255,11 @@ class _Count(int):
     pass
 
 
-def _boost(problem: Problem, n_rounds: _Count) -> tuple[Array, Carry, Report]:
-    start, carry = rounds.begin(problem)
-    carry, reports = jax.lax.scan(lambda carry, _: rounds.boost_round(problem, carry), carry, length=int(n_rounds))
+def _boost(problem: Problem, n_rounds: _Count) -> tuple[Carry, Array, Report]:
+    carry, start = begin(problem)
+    carry, reports = jax.lax.scan(lambda carry, _: _step(problem, carry), carry, length=int(n_rounds))
     # A transformed call cannot raise, so a failed fit predicts NaN.
-    return jnp.where(reports.healthy.all(), start, jnp.nan), carry, reports
+    return settled(problem, carry, jnp.where(reports.healthy.all(), start, jnp.nan), reports)
 
 
 def boost(data: Dataset, loss: Any, config: Config, *, metrics: Mapping[str, Any] | None = None) -> Model:
@@ -248,8 +282,8 @@ def boost(data: Dataset, loss: Any, config: Config, *, metrics: Mapping[str, Any
                 "and read the best round from model.history, or use jaxboost.fit outside jit, vmap and grad."
             )
         problem = setup.on(data)
-        start, carry, reports = run(_boost, problem, _Count(config.n_estimators))
+        carry, start, reports = run(_boost, problem, _Count(config.n_estimators))
         if not is_traced(reports) and not np.all(reports.healthy):
-            _, carry, _ = run(_boost, problem, _Count(np.argmin(reports.healthy) + 1))
+            carry, _, _ = run(_boost, problem, _Count(np.argmin(reports.healthy) + 1))
             raise explain_failure(problem, carry, data)
         return setup.model(start, carry.parameters, reports)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.placement import to_host
 from jaxboost.rounds import Carry, Problem, training_objective
 from jaxboost.tracing import run
 
@@ -13,9 +14,16 @@ def _values_and_gradients(problem: Problem, carry: Carry) -> tuple[jax.Array, ja
     return objective.terms(carry.raw), objective.gradient(carry.raw)
 
 
+def _row_name(row: int, data: Dataset) -> str:
+    ends = np.cumsum(data.layout.sizes)
+    if (part := int(np.searchsorted(ends[:-1], row, "right"))) > 0:
+        return f"row {row - ends[part - 1]} of eval_set[{part - 1}]"
+    return f"row {data.row_number(row)}"
+
+
 def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError:
     """The error for a round that was not healthy, given the `carry` that it left."""
-    terms, gradient = map(np.asarray, run(_values_and_gradients, problem, carry))
+    terms, gradient = map(to_host, run(_values_and_gradients, problem, carry))
     bad = ~np.isfinite(terms)
     if bad.any():
         what, advice = "loss", "Keep the score in the loss's domain with a link, such as exp or softplus."
@@ -26,17 +34,17 @@ def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError
     if not bad.any():
         return ValueError(f"The loss or its gradient overflowed {where}. Scale the loss down, or lower learning_rate.")
     row = int(bad.argmax())
-    y = jax.tree.map(lambda values: np.asarray(values)[row].tolist(), problem.rows.y)
-    score = np.asarray(carry.raw)[:, row].squeeze().tolist()
+    y = jax.tree.map(lambda values: to_host(values)[row].tolist(), problem.rows.y)
+    score = to_host(carry.raw)[:, row].squeeze().tolist()
     return ValueError(
-        f"The {what} is not finite {where}, in {bad.sum():,} rows such as row {data.row_number(row)}, where "
+        f"The {what} is not finite {where}, in {bad.sum():,} rows such as {_row_name(row, data)}, where "
         f"raw={score} and y={y}. {advice} jaxboost.check_loss(loss, y) can tell you more."
     )
 
 
 def why_nothing_was_learned(problem: Problem, carry: Carry, data: Dataset) -> str:
     """The likeliest reason that no tree changed any score."""
-    gradient = np.asarray(run(_values_and_gradients, problem, carry)[1])[:, : data.n_rows]
+    gradient = to_host(run(_values_and_gradients, problem, carry)[1])[:, : data.n_rows]
     if not gradient.any():
         return "the loss's gradient is zero in every row at the start: the targets are all alike, or the loss is flat"
     if not (np.asarray(problem.rows.table.n_bins) > 1).any():

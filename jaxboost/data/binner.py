@@ -34,8 +34,23 @@ class Encoded(NamedTuple):
     values: Any
 
 
+def sample_rows(n_rows: int, rows: np.ndarray | None) -> np.ndarray | None:
+    """The sorted rows that edges are learned from, among `rows` of a table of `n_rows`. None stands for all."""
+    n_chosen = n_rows if rows is None else len(rows)
+    if n_chosen <= SAMPLE_ROWS:
+        return rows
+    sample = np.sort(np.random.default_rng(0).integers(n_chosen, size=SAMPLE_ROWS))
+    return sample if rows is None else rows[sample]
+
+
+def value_bins(max_bin: int) -> int:
+    """The most bins for a feature's values, which must leave one for missing values."""
+    return min(max_bin, limits.MAX_BIN - 1)
+
+
 @contextlib.contextmanager
-def _naming(table: Columns, index: int) -> Iterator[None]:
+def naming(table: Columns, index: int) -> Iterator[None]:
+    """Say which column an error is about."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -54,19 +69,15 @@ class Binner:
     def fit(cls, table: Columns, rows: np.ndarray | None, max_bin: int, categorical: Sequence[int | str]) -> "Binner":
         """Learn edges and categories from `rows` (None for all). `categorical` lists columns of numeric codes."""
         chosen = slice(None) if rows is None else rows
-        sample, n_rows = chosen, table.n_rows if rows is None else len(rows)
-        if n_rows > SAMPLE_ROWS:
-            sample = np.sort(np.random.default_rng(0).integers(n_rows, size=SAMPLE_ROWS))
-            sample = sample if rows is None else rows[sample]
+        sample = sample_rows(table.n_rows, rows)
         coded = {position(key, table.names, table.n_columns, "categorical_features") for key in categorical}
-        n_value_bins = min(max_bin, limits.MAX_BIN - 1)
 
         def fit_one(index: int) -> Feature:
-            with _naming(table, index):
+            with naming(table, index):
                 column = table.read(index)
                 if index in coded and isinstance(column, Numbers):
                     column = as_labels(column)
-                return fit_feature(column, chosen, sample, n_value_bins)
+                return fit_feature(column, chosen, chosen if sample is None else sample, value_bins(max_bin))
 
         indices = range(table.n_columns)
         features = host.thread_map(fit_one, indices) if table.matrix is not None else list(map(fit_one, indices))
@@ -150,7 +161,7 @@ class Binner:
             return out
         firsts = np.searchsorted(self.source, np.arange(len(self.features)))
         for index, (feature, place, first) in enumerate(zip(self.features, places, firsts, strict=True)):
-            with _naming(table, place):
+            with naming(table, place):
                 column = table.read(place)
                 if isinstance(feature, CategoryFeature):
                     codes = feature.codes(column)
@@ -170,7 +181,7 @@ class Binner:
         table = open_table(X)
         out = np.empty((table.n_rows, len(self.features)))
         for index, (feature, place) in enumerate(zip(self.features, self._match(table), strict=True)):
-            with _naming(table, place):
+            with naming(table, place):
                 if isinstance(feature, CategoryFeature):
                     codes = feature.codes(table.read(place))
                     out[:, index] = np.where(codes < 0, len(feature.levels), codes)

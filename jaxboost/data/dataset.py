@@ -1,54 +1,32 @@
-"""Training data: checked and binned once on the host, then kept on the device."""
+"""Training data: checked and binned once on the host, then kept on the devices."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
 
 from jaxboost import limits
+from jaxboost.data.batches import in_batches
 from jaxboost.data.binner import Binner
-from jaxboost.data.columns import Columns, open_table
-from jaxboost.data.targets import needs_float64, read_group, read_offset, read_target, read_weight
-from jaxboost.kernels import host
-from jaxboost.kernels.interface import Table
+from jaxboost.data.parts import EvalSet, Part, Source, Values, eval_sets, from_all, in_memory, read_parts
+from jaxboost.data.placement import outside_any_mesh, padded_size, place, row_mesh, to_host
+from jaxboost.data.rows import FIRST_EVAL, HELD_OUT, TRAIN, Rows, assemble, binned_table, relative_weight
+from jaxboost.data.survey import survey
+from jaxboost.data.targets import needs_float64, read_offset, read_target, read_weight
+from jaxboost.data.team import Team
+from jaxboost.kernels.sharded import split_along
 
-TRAIN, HELD_OUT, FIRST_EVAL = 0, 1, 2  # the parts that a row can be in
+__all__ = ["FIRST_EVAL", "HELD_OUT", "TRAIN", "Dataset", "EvalSet", "Layout", "Rows", "is_traced"]
 
-
-class EvalSet(NamedTuple):
-    """Rows whose loss is reported each round and which are never trained on. A plain tuple will do."""
-
-    X: Any
-    y: Any
-    sample_weight: Any = None
-    offset: Any = None
-    group: Any = None
-
-
-class Rows(NamedTuple):
-    """The training rows, then each evaluation set's, then padding of weight zero.
-
-    Rows that are not trained on go down each tree as it grows, so scoring them costs no prediction.
-    """
-
-    table: Table
-    y: Any
-    weight: Array  # (rows,)
-    part: Array  # (rows,) uint16
-    n_train: Array
-    offset: Array | None  # (K or 1, rows)
-    group: Array | None  # (rows,) int32
-    members: tuple[Array, ...]  # for groups of about one size, (groups, size) row numbers padded with -1
-
-    @property
-    def training_weight(self) -> Array:
-        return jnp.where(self.part == TRAIN, self.weight, 0)
+_MOST_CELLS_KEPT_TWICE = 2**27  # on one CPU device, larger tables do without the column-major copy
 
 
 @jax.tree_util.register_static
@@ -57,18 +35,12 @@ class Layout:
     """What the host knows of a Dataset."""
 
     binner: Binner
-    sizes: tuple[int, ...]  # of the training rows and each evaluation set
+    sizes: tuple[int, ...]  # of the training rows and each evaluation set, over all processes
     dtype: np.dtype
     platform: str
     kept: np.ndarray | None = dataclasses.field(default=None, compare=False)  # the rows' numbers in the user's X
-
-
-class _Part(NamedTuple):
-    table: Columns
-    y: Any
-    weight: np.ndarray | None
-    offset: np.ndarray | None
-    group: np.ndarray | None
+    mesh: Mesh | None = None  # from `row_mesh`
+    counts: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # the rows of X in each process
 
 
 @jax.tree_util.register_pytree_node_class
@@ -86,6 +58,8 @@ class Dataset:
         categorical_features: Names or positions of numeric columns that hold category codes.
         binner: A fitted model's `binner`, to bin as it does.
         drop_weightless: Remove rows of weight zero, so that `replace` cannot bring them back.
+        mesh: A `jax.sharding.Mesh`, over all of whose devices the rows are split. If it spans several processes, each
+            passes its own rows, and the Dataset holds them all in the order of the processes' numbers.
     """
 
     rows: Rows
@@ -104,70 +78,118 @@ class Dataset:
         categorical_features: Sequence[int | str] = (),
         binner: Binner | None = None,
         drop_weightless: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         if is_traced((X, y, sample_weight, offset, group)):
             raise TypeError(
                 "Binning runs on the host and cannot be traced. Build the Dataset outside jit, vmap or grad, "
                 "and use data.replace(y=..., sample_weight=..., offset=...) and jaxboost.boost inside."
             )
-        if isinstance(max_bin, bool) or not isinstance(max_bin, int | np.integer) or not 2 <= max_bin <= limits.MAX_BIN:
-            raise ValueError(f"max_bin must be an integer from 2 to {limits.MAX_BIN}, not {max_bin!r}.")
-        train = _read_part(EvalSet(X, y, sample_weight, offset, group), "")
-        others = [_read_part(each, f"eval_set[{i}].") for i, each in enumerate(_eval_sets(eval_set))]
-        for i, other in enumerate(others):
-            _check_alike(train, other, f"eval_set[{i}]")
+        recipe = _Recipe(max_bin, categorical_features, binner, drop_weightless, row_mesh(mesh), batched=False)
+        self.rows, self.layout = recipe.build(
+            lambda: in_memory(EvalSet(X, y, sample_weight, offset, group), ""), eval_set
+        )
 
-        weighted = None if train.weight is None or train.weight.all() else np.flatnonzero(train.weight)
-        binner = binner or Binner.fit(train.table, weighted, int(max_bin), categorical_features)
-        kept = weighted if drop_weightless else None
-        if kept is not None:
-            train = _Part(train.table, *jax.tree.map(lambda values: values[kept], train[1:]))
-        sizes = (train.table.n_rows if kept is None else len(kept), *(other.table.n_rows for other in others))
-        limits.require("Rows", sum(sizes), limits.MAX_ROWS)
-        limits.require("Cells in X", sum(sizes) * len(binner.source), limits.MAX_CELLS)
+    @classmethod
+    def from_batches(
+        cls,
+        batches: Iterable[Any] | Callable[[], Iterable[Any]],
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        offset: Any = None,
+        group: Any = None,
+        eval_set: Any = None,
+        max_bin: int = 255,
+        categorical_features: Sequence[int | str] = (),
+        binner: Binner | None = None,
+        drop_weightless: bool = False,
+        mesh: Mesh | None = None,
+    ) -> "Dataset":
+        """Bin data that is larger than memory, keeping one byte a cell. The result is that of the whole table.
 
-        wide = jax.config.jax_enable_x64 or any(map(needs_float64, jax.tree.leaves((train.y, train.offset))))
-        dtype = np.dtype(np.float64 if wide else np.float32)
-        with jax.enable_x64(wide):
-            self.rows = jax.device_put(_assemble([train, *others], sizes, binner, kept, dtype))
-        device = jax.config.jax_default_device or jax.default_backend()
-        self.layout = Layout(binner, sizes, dtype, getattr(device, "platform", device), kept)
+        Args:
+            batches: An iterable, or a function that returns one, of frames or arrays `X` or else of tuples
+                `(X, y, sample_weight, offset, group)`, whose last three items are optional. It is read three times.
+                An iterator, such as a generator, is read once and its features are kept in a temporary file.
+            y: If the batches do not give it, the name of their column that holds it, a list of such names, or the
+                targets of all the rows. Named columns are not features.
+            sample_weight: Likewise, as are `offset` and `group`. The other arguments are those of `Dataset`.
+
+        Example:
+            >>> X, y = np.arange(12.0).reshape(6, 2), np.arange(6.0)
+            >>> Dataset.from_batches((X[i : i + 2], y[i : i + 2]) for i in (0, 2, 4))
+            Dataset(6 rows, 2 features)
+        """
+        recipe = _Recipe(max_bin, categorical_features, binner, drop_weightless, row_mesh(mesh), batched=True)
+        given = Values(y, sample_weight, offset, group)
+        with contextlib.ExitStack() as cleanup:
+            rows, layout = recipe.build(lambda: in_batches(batches, given, cleanup), eval_set)
+        return cls.tree_unflatten(layout, [rows])
 
     @property
     def n_rows(self) -> int:
-        """The number of training rows."""
+        """The number of training rows, over all processes."""
         return self.layout.sizes[0]
 
     @property
     def binner(self) -> Binner:
         return self.layout.binner
 
+    @property
+    def team(self) -> Team:
+        """The processes that hold the rows."""
+        return Team.of(self.layout.mesh)
+
     def replace(self, *, y: Any = None, sample_weight: Any = None, offset: Any = None) -> "Dataset":
-        """A Dataset with the same bins and other per-row values, which may be traced."""
-        n, rows = self.n_rows, self.rows
-        wide = self.layout.dtype == np.float64 or jax.config.jax_enable_x64
+        """A Dataset with the same bins and other values for the training rows, which may be traced.
 
-        def with_new(old: Array, new: Any, name: str) -> Array:
-            if jnp.shape(new) != (n, *old.shape[1:]):
-                raise ValueError(f"{name} must have shape {(n, *old.shape[1:])}, not {jnp.shape(new)}.")
-            floating = jnp.issubdtype(jnp.result_type(new), jnp.floating)
-            return old.astype(rows.weight.dtype if floating else old.dtype).at[:n].set(new)
-
-        with jax.enable_x64(wide):
-            if sample_weight is not None:
-                weight = sample_weight if is_traced(sample_weight) else read_weight(sample_weight, n)
-                rows = rows._replace(weight=with_new(rows.weight, weight / weight.mean(), "sample_weight"))
+        With several processes, each passes concrete values for its own rows, and traced values for all rows.
+        """
+        y, weight, offset, _ = self._checked(Values(y, sample_weight, offset))
+        rows = self.rows
+        with outside_any_mesh(), jax.enable_x64(self.layout.dtype == np.float64 or jax.enable_x64.value):
+            if weight is not None:
+                weight = weight / weight.mean() if is_traced(weight) else relative_weight(weight, self.n_rows)
+                rows = rows._replace(weight=self._overwritten(rows.weight, weight, "sample_weight"))
             if y is not None:
-                y = y if is_traced(y) else read_target(y, n, None)
-                if not wide and not is_traced(y) and any(map(needs_float64, jax.tree.leaves(y))):
-                    raise ValueError("The new y needs float64, which this Dataset does not hold. Build a new Dataset.")
-                rows = rows._replace(y=jax.tree.map(lambda old, new: with_new(old, new, "y"), rows.y, y))
+                if (new := jax.tree.structure(y)) != (old := jax.tree.structure(rows.y)):  # type: ignore[operator]
+                    raise ValueError(f"y must have the structure of the Dataset's, {old}, not {new}.")
+                rows = rows._replace(y=jax.tree.map(lambda old, new: self._overwritten(old, new, "y"), rows.y, y))
             if offset is not None:
-                offset = offset.reshape(n, -1) if is_traced(offset) else read_offset(offset, n, None)
-                shape = (len(rows.weight), offset.shape[1])
-                old = jnp.zeros(shape, rows.weight.dtype) if rows.offset is None else rows.offset.T
-                rows = rows._replace(offset=with_new(jnp.broadcast_to(old, shape), offset, "offset").T)
+                before = jnp.zeros_like(rows.weight)[:, None] if rows.offset is None else rows.offset.T
+                pair = before, offset.reshape(len(offset), -1)
+                width = max(each.shape[1] for each in pair)
+                before, offset = (each.repeat(width, 1) if each.shape[1] == 1 else each for each in pair)
+                rows = rows._replace(offset=self._overwritten(before, offset, "offset").T)
         return self.with_rows(rows)
+
+    def _checked(self, given: Values) -> Values:
+        """New values for all training rows, checked as far as they are concrete."""
+        concrete = Values(*(None if is_traced(each) else each for each in given))
+        if self.team.size > 1 and any(each is not None for each in concrete):
+            if self.layout.kept is not None:
+                raise ValueError("With several processes, replace needs a Dataset built without drop_weightless.")
+            concrete = from_all(concrete, self.layout.counts[self.team.rank], self.team, "")[1]
+        weight = counted = read_weight(concrete.sample_weight, self.n_rows)
+        if weight is None and not is_traced(self.rows.weight):
+            counted = to_host(self.rows.weight)[: self.n_rows]
+        y = None if concrete.y is None else read_target(concrete.y, self.n_rows, counted)
+        offset = read_offset(concrete.offset, self.n_rows, counted)
+        if self.layout.dtype != np.float64 and any(map(needs_float64, jax.tree.leaves((y, offset)))):
+            raise ValueError("The new y or offset needs float64, which this Dataset does not hold. Build a new one.")
+        return Values(*(old if new is None else new for old, new in zip(given, Values(y, weight, offset), strict=True)))
+
+    def _overwritten(self, old: Array, new: Any, name: str) -> Array:
+        """`old` with `new` in the training rows, in a type that holds both."""
+        if new.shape != (shape := (self.n_rows, *old.shape[1:])):
+            raise ValueError(f"{name} must have shape {shape}, not {new.shape}.")
+        if any(jnp.issubdtype(each.dtype, jnp.floating) for each in (old, new)):
+            dtype = self.layout.dtype
+        else:
+            dtype = np.dtype(bool if old.dtype == new.dtype == bool else f"i{self.layout.dtype.itemsize}")
+        both, mesh = jnp.concatenate([new.astype(dtype), old[self.n_rows :].astype(dtype)]), self.layout.mesh
+        return both if mesh is None else jax.lax.with_sharding_constraint(both, NamedSharding(mesh, split_along(0)))
 
     def with_rows(self, rows: Rows) -> "Dataset":
         changed = copy.copy(self)
@@ -175,10 +197,20 @@ class Dataset:
         return changed
 
     def hold_out(self, held: np.ndarray) -> "Dataset":
-        """A Dataset in which the training rows marked in `held` are only scored."""
-        part = np.array(self.rows.part)
-        part[: self.n_rows] = np.where(held, HELD_OUT, TRAIN)
-        return self.with_rows(self.rows._replace(part=jax.device_put(part, self.rows.part.sharding)))
+        """A Dataset in which the training rows marked in `held`, which covers all processes, are only scored."""
+        part = to_host(self.rows.part).copy()
+        part[: self.n_rows] = TRAIN
+        part[: self.n_rows][np.asarray(held, bool)] = HELD_OUT
+        with outside_any_mesh():
+            return self.with_rows(self.rows._replace(part=place(part, self.layout.mesh)))
+
+    def on_host(self) -> "Dataset":
+        """A Dataset whose `y`, `weight`, `part` and `group` NumPy can read. All processes must call it together."""
+        if self.team.size == 1:
+            return self
+        wanted = {name: getattr(self.rows, name) for name in ("y", "weight", "part", "group")}
+        fetched = jax.tree.map(lambda values: values if is_traced(values) else to_host(values), wanted)
+        return self.with_rows(self.rows._replace(**fetched))
 
     def row_number(self, row: int) -> int:
         """The number that a training row had in the user's X."""
@@ -206,100 +238,64 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree, is_leaf=_is_list))
 
 
-def _eval_sets(eval_set: Any) -> list[EvalSet]:
-    if eval_set is None:
-        return []
-    sets = eval_set if isinstance(eval_set, list) else [eval_set]
-    if not all(isinstance(each, tuple) and 2 <= len(each) <= len(EvalSet._fields) for each in sets):
-        raise TypeError("eval_set must be a tuple (X, y), a jaxboost.EvalSet, or a list of those.")
-    return [EvalSet(*each) for each in sets]
+@dataclass(frozen=True)
+class _Recipe:
+    """How to make a Dataset, wherever its rows come from."""
 
+    max_bin: int
+    categorical: Sequence[int | str]
+    binner: Binner | None
+    drop_weightless: bool
+    mesh: Mesh | None
+    batched: bool
 
-def _read_part(given: EvalSet, prefix: str) -> _Part:
-    table = open_table(given.X)
-    n, shape = table.n_rows, (table.n_rows, table.n_columns)
-    if 0 in shape:
-        what = "feature(s)" if n else "rows"
-        raise ValueError(f"{prefix}X is empty: it has 0 {what} (shape={shape}) while a minimum of 1 is required.")
-    limits.require("Features in X", table.n_columns, limits.MAX_COLUMNS)
-    limits.require("Rows", n, limits.MAX_ROWS)
-    limits.require("Cells in X", n * table.n_columns, limits.MAX_CELLS)
-    weight = read_weight(given.sample_weight, n, prefix + "sample_weight")
-    y = read_target(given.y, n, weight, prefix + "y")
-    offset = read_offset(given.offset, n, weight, prefix + "offset")
-    return _Part(table, y, weight, offset, read_group(given.group, n, prefix + "group"))
+    def build(self, read_training_rows: Callable[[], Source], eval_set: Any) -> tuple[Rows, Layout]:
+        team, mesh = Team.of(self.mesh), self.mesh
+        with team.together():
+            self._check()
+            sources = [read_training_rows()]
+            sources += [in_memory(each, f"eval_set[{i}].") for i, each in enumerate(eval_sets(eval_set))]
+        binning = self.max_bin, set(self.categorical), self.binner, self.drop_weightless
+        team.agree({"number of evaluation sets": len(sources), "way of binning": binning})
+        parts = read_parts(sources, team)
 
+        values, sizes = [part.values for part in parts], [sum(part.counts) for part in parts]
+        weight = values[0].sample_weight
+        weighted = None if weight is None or weight.all() else np.flatnonzero(weight)
+        binner = self.binner or self._learn_bins(parts[0], weighted, team)
+        kept = weighted if self.drop_weightless else None
+        if kept is not None:
+            values[0], sizes[0] = jax.tree.map(lambda each: each[kept], values[0]), len(kept)
+        n_cells = sum(sizes) * len(binner.source)
+        limits.require("Rows", sum(sizes), limits.MAX_ROWS)
+        limits.require("Cells in X for each process", n_cells // team.size, limits.MAX_CELLS)
 
-def _check_alike(train: _Part, other: _Part, name: str) -> None:
-    for field in ("y", "offset", "group"):
-        ours, theirs = (jax.tree.map(lambda a: ("rows", *a.shape[1:]), getattr(part, field)) for part in (train, other))
-        if ours != theirs:
-            raise ValueError(
-                f"{name} must have the same kind of {field} as the training rows: {ours}, not {theirs}. "
-                "Pass it as jaxboost.EvalSet(X, y, sample_weight, offset, group)."
-            )
+        wide = jax.enable_x64.value or any(map(needs_float64, jax.tree.leaves((values[0].y, values[0].offset))))
+        dtype, platform = np.dtype(np.float64 if wide else np.float32), self._platform()
+        lean = mesh is None and platform == "cpu" and (self.batched or n_cells > _MOST_CELLS_KEPT_TWICE)
+        with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(wide):
+            size = padded_size(sum(sizes), mesh)
+            table = binned_table(parts, binner, kept, size, mesh, by_column=not lean)
+            rows = assemble(table, values, sizes, dtype, mesh)
+        return rows, Layout(binner, tuple(sizes), dtype, platform, kept, mesh, parts[0].counts)
 
+    def _check(self) -> None:
+        max_bin = self.max_bin
+        if isinstance(max_bin, bool) or not isinstance(max_bin, int | np.integer) or not 2 <= max_bin <= limits.MAX_BIN:
+            raise ValueError(f"max_bin must be an integer from 2 to {limits.MAX_BIN}, not {max_bin!r}.")
+        if isinstance(self.categorical, str) or not isinstance(self.categorical, Iterable):
+            raise TypeError(f"categorical_features must be a list of names or positions, not {self.categorical!r}.")
+        if not isinstance(self.binner, Binner | None):
+            raise TypeError(f"binner must be a fitted model's or a Dataset's binner, not {self.binner!r}.")
 
-def _stack(pieces: Sequence[np.ndarray], size: int, dtype: Any, fill: Any = None) -> np.ndarray:
-    """The pieces end to end, padded to `size` with `fill` or else with the first row."""
-    out = host.aligned_empty((size, *pieces[0].shape[1:]), dtype)
-    end = sum(map(len, pieces))
-    np.concatenate(pieces, out=out[:end], casting="unsafe")
-    out[end:] = out[0] if fill is None else fill
-    return out
+    def _learn_bins(self, train: Part, rows: np.ndarray | None, team: Team) -> Binner:
+        if self.batched or team.size > 1:
+            return survey(train, team, rows, int(self.max_bin), self.categorical)
+        (table,) = train.tables()  # one column at a time, which takes less memory than a survey
+        return Binner.fit(table, rows, int(self.max_bin), self.categorical)
 
-
-def _assemble(
-    parts: list[_Part], sizes: tuple[int, ...], binner: Binner, kept: np.ndarray | None, dtype: np.dtype
-) -> Rows:
-    size, ends = host.padded_size(sum(sizes)), np.cumsum(sizes)
-    bins = host.aligned_empty((size, len(binner.source)), np.uint8)
-    for index, (part, end) in enumerate(zip(parts, ends, strict=True)):
-        if index == 0 and kept is not None:
-            bins[:end] = binner.transform(part.table)[kept]
-        else:
-            binner.transform(part.table, bins[end - sizes[index] : end])
-    bins[ends[-1] :] = 0
-    columns = host.transposed(bins)
-    varies = columns[:, : sizes[0]].min(1) < columns[:, : sizes[0]].max(1)
-    categorical = binner.categorical if binner.categorical.any() else None
-    table = Table(bins, columns, np.where(varies, binner.n_bins, 1).astype(np.int32), categorical)
-
-    def stack_target(*pieces: np.ndarray) -> np.ndarray:
-        kind = np.result_type(*pieces).kind
-        return _stack(pieces, size, {"f": dtype, "b": bool}.get(kind, f"i{dtype.itemsize}"))
-
-    def relative(part: _Part, n: int) -> np.ndarray:
-        if part.weight is None:
-            return np.broadcast_to(1, n)
-        weight = part.weight / part.weight.max()
-        return weight / weight.mean()
-
-    weight = _stack([relative(part, n) for part, n in zip(parts, sizes, strict=True)], size, dtype, 0)
-    labels = [TRAIN, *range(FIRST_EVAL, FIRST_EVAL + len(parts) - 1)]
-    part_of = _stack(
-        [np.broadcast_to(label, n) for label, n in zip(labels, sizes, strict=True)], size, np.uint16, TRAIN
-    )
-    offsets = [part.offset for part in parts if part.offset is not None]
-    offset = _stack(offsets, size, dtype).T if offsets else None
-    groups = [part.group for part in parts if part.group is not None]
-    group, members = None, ()
-    if groups:
-        firsts = np.cumsum([0, *(each.max() + 1 for each in groups[:-1])])
-        group = _stack([each + first for each, first in zip(groups, firsts, strict=True)], size, np.int32)
-        members = _members(group[: ends[-1]])
-    y = jax.tree.map(stack_target, *(part.y for part in parts))
-    return Rows(table, y, weight, part_of, np.int32(sizes[0]), offset, group, members)
-
-
-def _members(group: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each group's rows, padded only to the next power of two, with one array for each such size."""
-    order, counts = np.argsort(group, kind="stable"), np.bincount(group)
-    firsts = np.cumsum(counts) - counts
-    widths = np.where(counts > 0, 2 ** np.ceil(np.log2(np.maximum(counts, 8))).astype(int), 0)
-    members = []
-    for width in np.unique(widths[widths > 0]):
-        chosen, places = np.flatnonzero(widths == width), np.arange(width)
-        rows = order[np.minimum(firsts[chosen, None] + places, len(order) - 1)]
-        members.append(np.where(places < counts[chosen, None], rows, -1).astype(np.int32))
-    return tuple(members)
+    def _platform(self) -> str:
+        if self.mesh is not None:
+            return self.mesh.local_devices[0].platform
+        device = jax.default_device.value or jax.default_backend()
+        return getattr(device, "platform", device)

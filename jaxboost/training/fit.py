@@ -2,26 +2,23 @@
 
 import math
 import numbers
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxboost.boosting import Setup, precision_of, set_up
 from jaxboost.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.data.dataset import Dataset, is_traced
-from jaxboost.diagnosis import why_nothing_was_learned
-from jaxboost.kernels import host
+from jaxboost.data.placement import row_mesh
+from jaxboost.data.team import Team
 from jaxboost.model import Model
 from jaxboost.objective.loss import as_loss, loss_name
-from jaxboost.training.loop import train
-from jaxboost.training.monitor import Callback, ProgressBar
-from jaxboost.training.run import Run
-from jaxboost.training.stopping import MOST_ROUNDS, EarlyStopping, held_out_rows
-
-_ROUNDS_WITHOUT_HOLDOUT = 100  # for data with one row, or one group
+from jaxboost.training.monitor import Callback
+from jaxboost.training.stages import Schedule, Stages
+from jaxboost.training.stopping import MOST_ROUNDS
 
 
 def fit(
@@ -39,6 +36,8 @@ def fit(
     stop_on: str | None = None,
     callbacks: Sequence[Callback] = (),
     init_model: Model | None = None,
+    mesh: Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     verbose: bool | int | None = None,
     **settings: Any,
 ) -> Model:
@@ -59,9 +58,15 @@ def fit(
         stop_on: The name of a metric to stop on, in place of the loss. Lower must be better.
         callbacks: Functions that are given a `Progress` after each round of the final model.
         init_model: A model to add rounds to. Its bins, and by default its loss, are used.
+        mesh: A `jax.sharding.Mesh` to split the rows over. If it spans several processes, each makes this call with
+            its own rows, and all get the same model.
+        checkpoint: A file to keep the fit's progress in. If it is there already, the same call goes on from it.
         verbose: Whether to show a progress bar. By default, long fits do in a terminal or a notebook.
         **settings: Any of `Config`'s. With `n_estimators="auto"`, the default, the count is chosen on `eval_set`
             or else on held-out rows, after which the model is fitted again on all rows.
+
+    Raises:
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` whose `model` holds the trees so far.
 
     Example:
         >>> X = np.linspace(0, 1, 200)[:, None]
@@ -69,73 +74,58 @@ def fit(
         >>> model.predict(np.array([[0.3], [0.8]])).round()
         array([3., 8.])
     """
-    refuse_unknown(settings, [*SETTINGS, *fit.__kwdefaults__])  # type: ignore[misc]
     if is_traced((X, y, sample_weight, offset, settings)):
         raise TypeError(
             "fit bins on the host and stops early, so it cannot run under jit, vmap or grad. "
             "Build a jaxboost.Dataset outside, and call jaxboost.boost inside."
         )
-    config, loss = Config(**settings), default_loss(loss, init_model)
-    if early_stopping_rounds is not None and not (
-        isinstance(early_stopping_rounds, numbers.Integral) and early_stopping_rounds > 0
-    ):
-        raise ValueError(f"early_stopping_rounds must be a positive integer or None, not {early_stopping_rounds!r}.")
-    per_row = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set}
-    data = as_dataset(X, y, config, categorical_features, init_model, **per_row)
-    if init_model is not None and config.n_outputs is None:
-        config = config.replace(n_outputs=init_model.n_outputs)
+    team = X.team if isinstance(X, Dataset) else Team.of(row_mesh(mesh))
+    with team.together():
+        refuse_unknown(settings, [*SETTINGS, *fit.__kwdefaults__])  # type: ignore[misc]
+        _check_options(early_stopping_rounds, init_model, checkpoint, verbose)
+        config, loss = _continuing(Config(**settings), init_model), default_loss(loss, init_model)
+        metrics, callbacks = named_metrics(metrics), _listed_callbacks(callbacks)
+    about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set, "mesh": mesh}
+    data = as_dataset(X, y, config, categorical_features, init_model, **about_rows)
 
-    with precision_of(data):
-        setup = set_up(data, loss, config, named_metrics(metrics))
-        suffix = metric_suffix(setup, stop_on)
-        start_run = _starter(setup, data, init_model)
-        counted = is_number(config.n_estimators)
-        n_rounds = int(config.n_estimators) if counted else MOST_ROUNDS
-        stopping = (
-            EarlyStopping(early_stopping_rounds or patience(setup)) if early_stopping_rounds or not counted else None
-        )
-        held_out: dict[str, np.ndarray] = {}
-
-        if stopping and len(data.layout.sizes) == 1:
-            folds = [start_run(data.hold_out(mask)) for mask in held_out_rows(data, int(setup.plan.seed))]
-            if folds:
-                train(folds, n_rounds, ProgressBar(verbose, "choosing rounds", None), stopping, "held_out" + suffix)
-                n_rounds, held_out = _best_rounds(stopping), {"held_out" + suffix: np.array(stopping.curve)}
-            stopping, n_rounds = None, n_rounds if folds else min(n_rounds, _ROUNDS_WITHOUT_HOLDOUT)
-            del folds
-
-        run = start_run(data)
-        watched = [*setup.parts][-1]
-        bar = ProgressBar(verbose, "boosting", None if stopping else n_rounds)
-        train([run], n_rounds, bar, stopping, watched + suffix, callbacks)
-        model = run.model(_best_rounds(stopping) if stopping else None)
-        _warn_if_idle(model, run)
-    earlier = np.full(init_model.n_rounds if init_model else 0, np.nan)
-    curves = {name: np.concatenate([earlier, curve])[: model.n_rounds] for name, curve in held_out.items()}
-    return model.replace(history=model.history | curves)
+    with precision_of(data), team.holding_interrupts():
+        setup = set_up(data, loss, config, metrics)
+        with team.together():
+            _check_outputs(setup, init_model)
+            schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
+        return Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint).fit()
 
 
 def default_loss(loss: Any, init_model: Model | None = None) -> Any:
+    """The loss that was given, or else that of the model to continue, or else squared error."""
     from jaxboost.losses import Squared
 
     return as_loss(loss) if loss is not None else init_model.loss if init_model else Squared()
 
 
 def as_dataset(
-    X: Any, y: Any, config: Config, categorical: Sequence[int | str], init_model: Model | None, **per_row: Any
+    X: Any, y: Any, config: Config, categorical: Sequence[int | str], init_model: Model | None, **about_rows: Any
 ) -> Dataset:
+    """`X` if it is a Dataset that suits the other arguments, or else a new one that is also given `about_rows`."""
     if not isinstance(X, Dataset):
         binner = init_model.binner if init_model else None
         binning = {"max_bin": config.max_bin or 255, "categorical_features": categorical, "binner": binner}
-        return Dataset(X, y, **per_row, **binning, drop_weightless=True)  # type: ignore[arg-type]
-    if y is not None or len(categorical) or any(value is not None for value in per_row.values()):
-        raise ValueError("X is a Dataset, which already holds y and everything else about the rows. Give them to it.")
-    if init_model and init_model.binner != X.binner:
-        raise ValueError("To continue init_model, build the Dataset with binner=init_model.binner.")
+        return Dataset(X, y, **about_rows, **binning, drop_weightless=True)  # type: ignore[arg-type]
+    with X.team.together():
+        if row_mesh(about_rows.pop("mesh", None)) not in (None, X.layout.mesh):
+            raise ValueError("X is a Dataset, whose rows are on their devices already. Give the mesh to it.")
+        if y is not None or len(categorical) or any(value is not None for value in about_rows.values()):
+            raise ValueError(
+                "X is a Dataset, which already holds y and everything else about the rows. Give them to it, "
+                "and pass the loss by name, as loss=."
+            )
+        if init_model and init_model.binner != X.binner:
+            raise ValueError("To continue init_model, build the Dataset with binner=init_model.binner.")
     return X
 
 
 def named_metrics(metrics: Any) -> Mapping[str, Any]:
+    """The argument `metrics` as a mapping from names."""
     if metrics is None or isinstance(metrics, Mapping):
         return metrics or {}
     listed = metrics if isinstance(metrics, list | tuple) else [metrics]
@@ -146,6 +136,7 @@ def named_metrics(metrics: Any) -> Mapping[str, Any]:
 
 
 def metric_suffix(setup: Setup, stop_on: str | None) -> str:
+    """What ends the names of the history's curves for the metric `stop_on`."""
     if stop_on is not None and stop_on not in setup.metric_names:
         raise ValueError(f"stop_on must name one of the metrics, {list(setup.metric_names)}, not {stop_on!r}.")
     return f"_{stop_on}" if stop_on else ""
@@ -157,27 +148,41 @@ def patience(setup: Setup) -> int:
     return min(max(math.ceil(3 / max(rate, 1e-3)), 20), 300)
 
 
-def _best_rounds(stopping: EarlyStopping) -> int:
-    if stopping.curve and not stopping.best_rounds:
-        raise ValueError(
-            "The loss on the held-out rows or eval_set was not finite in any round, so it cannot choose the number "
-            "of rounds. Look for targets outside the loss's domain; jaxboost.check_loss(loss, y) finds them."
+def _schedule(setup: Setup, config: Config, early_stopping_rounds: int | None, stop_on: str | None) -> Schedule:
+    suffix = metric_suffix(setup, stop_on)
+    if not is_number(config.n_estimators):
+        return Schedule(MOST_ROUNDS, int(early_stopping_rounds or patience(setup)), suffix)
+    if stop_on is not None and early_stopping_rounds is None:
+        raise ValueError("With an integer n_estimators, stop_on has no effect unless early_stopping_rounds is set.")
+    return Schedule(int(config.n_estimators), early_stopping_rounds and int(early_stopping_rounds), suffix)
+
+
+def _check_options(early_stopping_rounds: Any, init_model: Any, checkpoint: Any, verbose: Any) -> None:
+    rounds = early_stopping_rounds
+    if rounds is not None and (isinstance(rounds, bool) or not isinstance(rounds, numbers.Integral) or rounds < 1):
+        raise ValueError(f"early_stopping_rounds must be a positive integer or None, not {rounds!r}.")
+    if not isinstance(init_model, Model | None):
+        raise TypeError(
+            f"init_model must be a Model, such as an estimator's model_, not {init_model!r}."
         )
-    return stopping.best_rounds
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a file, not {checkpoint!r}.")
+    if not isinstance(verbose, numbers.Integral | np.bool_ | None):
+        raise TypeError(f"verbose must be True, False or None, not {verbose!r}.")
 
 
-def _starter(setup: Setup, data: Dataset, earlier: Model | None) -> Callable[[Dataset], Run]:
-    """A function that starts a run on `data` or on one of its folds."""
-    if earlier is None:
-        return lambda data: Run(setup, data)
-    rows = data.rows
-    raw = host.Forest(earlier.trees, earlier.values).scores(np.asarray(rows.table.bins))
-    raw += np.asarray(earlier.start)[:, None] + (0 if rows.offset is None else np.asarray(rows.offset))
-    return lambda data: Run(setup, data, earlier, jax.device_put(raw.astype(rows.weight.dtype)))
+def _listed_callbacks(callbacks: Any) -> tuple[Callback, ...]:
+    listed = () if callbacks is None else tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
+    if not all(map(callable, listed)):
+        raise TypeError(f"callbacks must be a list of functions that take a jaxboost.Progress, not {callbacks!r}.")
+    return listed
 
 
-def _warn_if_idle(model: Model, run: Run) -> None:
-    splits = model.trees.children[..., 0, 0] != model.trees.children[..., 0, 1]
-    if model.n_rounds and not (splits.any() and model.values.any()):
-        cause = why_nothing_was_learned(run.problem, run.carry, run.data)
-        warnings.warn(f"The model learned nothing and predicts a constant: {cause}.", stacklevel=3)
+def _continuing(config: Config, init_model: Model | None) -> Config:
+    """The settings, with the number of outputs of the model to continue if they give none."""
+    return config.replace(n_outputs=init_model.n_outputs) if init_model and config.n_outputs is None else config
+
+
+def _check_outputs(setup: Setup, init_model: Model | None) -> None:
+    if init_model and setup.n_outputs != init_model.n_outputs:
+        raise ValueError(f"init_model has {init_model.n_outputs} outputs, but this fit has {setup.n_outputs}.")

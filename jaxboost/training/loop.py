@@ -1,14 +1,20 @@
 """The host's loop around compiled rounds."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from jaxboost.boosting import Setup
 from jaxboost.data.dataset import HELD_OUT
+from jaxboost.training.checkpoint import Checkpoint
 from jaxboost.training.monitor import Callback, Progress, ProgressBar, wants_stop
-from jaxboost.training.run import Run
+from jaxboost.training.run import MOST_ROUNDS_AT_ONCE, Run
 from jaxboost.training.stopping import EarlyStopping
+
+_SECONDS_AT_ONCE = 1.0  # how long progress and Ctrl-C may have to wait
 
 
 def train(
@@ -18,23 +24,54 @@ def train(
     stopping: EarlyStopping | None = None,
     watched: str = "held_out",
     callbacks: Sequence[Callback] = (),
+    checkpoint: Checkpoint | None = None,
 ) -> None:
     """Advance `runs` side by side to `n_rounds`, or until their mean `watched` loss stops falling.
 
     A run may go a few rounds past the one at which `stopping` stopped; its choice does not depend on how many.
     """
-    lead = runs[0]
+    lead, team = runs[0], runs[0].data.team
+    with_held_out = stopping is not None and watched.startswith("held_out")
+
+    def follow(losses: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        history = _mean_history(lead.setup, losses, with_held_out)
+        for loss in history[watched] if stopping else ():
+            if stopping and not stopping.stopped:
+                stopping.update(float(loss))
+        return history
+
+    def finished() -> bool:
+        return lead.n_rounds >= n_rounds or (stopping is not None and stopping.stopped)
+
+    if checkpoint is not None:
+        checkpoint.restore(runs)
+        follow([run.losses for run in runs])
+    pace = 1
     with contextlib.closing(bar):
-        while lead.n_rounds < n_rounds and not (stopping and stopping.stopped):
-            count = 1 if callbacks else min(lead.pace, n_rounds - lead.n_rounds)
-            losses = np.mean([run.advance(count) for run in runs], axis=0, dtype=np.float64)
-            history = lead.setup.history(losses)
-            if watched.startswith("held_out") and stopping:
-                history |= lead.setup.history(losses, {"held_out": HELD_OUT})
-            for loss in history[watched] if stopping else ():
-                if stopping and not stopping.stopped:
-                    stopping.update(float(loss))
+        while not finished():
+            count, began = min(pace, n_rounds - lead.n_rounds), time.perf_counter()
+            history = follow([run.advance(count) for run in runs])
+            pace = 1 if callbacks else _pace(count, time.perf_counter() - began)
             latest = {name: float(values[-1]) for name, values in history.items()}
-            bar.show(lead.n_rounds, latest)
-            if wants_stop(callbacks, Progress(lead.n_rounds, latest, lead.model)):
-                return
+            with team.together():
+                if team.rank == 0:
+                    bar.show(lead.n_rounds, latest)
+                model_so_far = functools.partial(lead.model, lead.n_rounds)
+                stop = wants_stop(callbacks, Progress(lead.n_rounds, latest, model_so_far))
+            # Clocks and callbacks differ from process to process, yet all must do the same next.
+            paces, stops, dues = zip(*team.share((pace, stop, bool(checkpoint and checkpoint.due))), strict=True)
+            if any(stops):
+                return  # unsaved, so that a resumed fit reaches this round again and can stop on it again
+            if checkpoint is not None and (any(dues) or finished()):
+                checkpoint.save(runs)
+            pace = min(paces)
+
+
+def _pace(count: int, seconds: float) -> int:
+    """The number of rounds to run next, given that the last `count` took `seconds`."""
+    return int(np.clip(count * _SECONDS_AT_ONCE / seconds, 1, MOST_ROUNDS_AT_ONCE))
+
+
+def _mean_history(setup: Setup, losses: Sequence[np.ndarray], with_held_out: bool) -> dict[str, np.ndarray]:
+    mean = np.mean(losses, axis=0, dtype=np.float64)
+    return setup.history(mean) | (setup.history(mean, {"held_out": HELD_OUT}) if with_held_out else {})

@@ -1,4 +1,4 @@
-"""Watching a fit: the progress bar and callbacks."""
+"""Watching a fit: the progress bar, callbacks and Ctrl-C."""
 
 import sys
 import time
@@ -29,14 +29,39 @@ class Progress:
 Callback = Callable[[Progress], Any]
 
 
+class Interrupted(KeyboardInterrupt):
+    """Raised by `fit` on Ctrl-C. In a notebook or the interpreter, it is then `sys.last_value`.
+
+    Attributes:
+        model: The trees so far. While the number of rounds was being chosen, they had not seen the held-out rows.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.model = model
+
+    def __str__(self) -> str:
+        return (
+            f"fit stopped after {self.model.n_rounds} rounds. The model so far is this exception's .model; "
+            "in a notebook or the interpreter, that is sys.last_value.model."
+        )
+
+
 class ProgressBar:
     """A tqdm bar. With `verbose=None` it shows only in a terminal or a notebook, and only once a fit proves long."""
 
     def __init__(self, verbose: bool | int | None, title: str, total: int | None) -> None:
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self._wanted = watched if verbose is None else verbose > 0
+        notebook = "ipykernel" in sys.modules
+        stream = sys.stdout if notebook else sys.stderr  # a notebook shows stderr as an error
+        self._wanted = stream is not None and (notebook or stream.isatty() if verbose is None else verbose > 0)
         self._due = time.monotonic() + (_QUIET_SECONDS if verbose is None else 0)
-        self._settings = {"desc": title, "total": total, "unit": " rounds", "leave": verbose is not None}
+        self._settings = {
+            "desc": title,
+            "total": total,
+            "unit": " rounds",
+            "leave": verbose is not None,
+            "file": stream,
+        }
         self._bar: Any = None
 
     def show(self, n_rounds: int, losses: dict[str, float]) -> None:

@@ -1,22 +1,25 @@
 """Boosting driven from the host, a few rounds at a time, with one compiled program for any round count."""
 
-import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jaxboost import rounds
-from jaxboost.boosting import Setup
+from jaxboost.boosting import Setup, begin, settled
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.placement import from_own_share, own_share
 from jaxboost.diagnosis import explain_failure
+from jaxboost.kernels import host
+from jaxboost.kernels.sharded import split_along
 from jaxboost.model import Model
 from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import compiled, run
 
 MOST_ROUNDS_AT_ONCE = 32
-_SECONDS_AT_ONCE = 1.0  # how long progress and Ctrl-C may have to wait
 
 Log = tuple[Report, tuple[Array, ...]]  # a round's report, and the loss's parameters after it
 
@@ -27,7 +30,7 @@ def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array
 
     def add_round(state: tuple[Carry, Array, Log]) -> tuple[Carry, Array, Log]:
         carry, done, log = state
-        carry, report = one_round(problem, carry)
+        carry, report = settled(problem, *one_round(problem, carry))
         entry = report, carry.parameters
         return (
             carry,
@@ -37,30 +40,47 @@ def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array
 
     shapes = one_round.eval_shape(problem, carry)[1], carry.parameters
     log = jax.tree.map(lambda a: jnp.ones((MOST_ROUNDS_AT_ONCE, *a.shape), a.dtype), shapes)
-    return jax.lax.while_loop(lambda s: (s[1] < count) & s[2][0].healthy.all(), add_round, (carry, jnp.int32(0), log))
+    first = carry, jnp.int32(0), log
+    return settled(problem, *jax.lax.while_loop(lambda s: (s[1] < count) & s[2][0].healthy.all(), add_round, first))
+
+
+def _continue(problem: Problem, raw: Array, round: Array) -> Carry:
+    return settled(problem, rounds.resume(problem, raw)._replace(round=round))[0]
+
+
+def scores_of(model: Model, data: Dataset) -> np.ndarray:
+    """A model's scores, offsets included, for this process's share of the rows: (outputs, rows)."""
+    rows = data.rows
+    raw = host.Forest(model.trees, model.values).scores(own_share(rows.table.bins))
+    raw += np.asarray(model.start)[:, None]
+    if rows.offset is not None:
+        raw += own_share(rows.offset)
+    return raw.astype(data.layout.dtype)
 
 
 class Run:
     """One sequence of rounds on one Dataset, with everything that it has produced kept on the host."""
 
-    def __init__(self, setup: Setup, data: Dataset, earlier: Model | None = None, raw: Array | None = None) -> None:
-        """Begin at the best constant, or at the scores `raw` of an `earlier` model."""
+    def __init__(
+        self, setup: Setup, data: Dataset, earlier: Model | None = None, raw: np.ndarray | None = None
+    ) -> None:
+        """Begin at the best constant, or go on from an `earlier` model, whose `scores_of` are `raw`."""
         self.setup, self.data, self.problem, self.earlier = setup, data, setup.on(data), earlier
-        if earlier is None:
-            start, self.carry = run(rounds.begin, self.problem)
+        if earlier is None or raw is None:
+            self.carry, start = run(begin, self.problem)
         else:
-            start, carry = earlier.start, run(rounds.resume, self.problem, raw)
-            self.carry = carry._replace(round=np.int32(earlier.n_rounds))
-        self.start, self.first_parameters = jax.device_get((start, self.carry.parameters))
+            scores: Any = raw
+            if (mesh := data.layout.mesh) is not None:
+                scores = from_own_share(raw, NamedSharding(mesh, split_along(1)), (len(raw), len(data.rows.weight)))
+            self.carry, start = run(_continue, self.problem, scores, np.int32(earlier.n_rounds)), earlier.start
+        self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
         self.logs: list[Log] = []
         self.n_rounds = 0
-        self.pace = 1  # rounds that take about _SECONDS_AT_ONCE
         self._advance = compiled(_advance, self.problem, self.carry, donate=(1,))
-        self.advance(0)  # compiles, so that the pace is timed without it, and gives an empty model its shapes
+        self.advance(0)  # compiles, so that rounds are timed without it, and gives an empty model its shapes
 
     def advance(self, count: int) -> np.ndarray:
-        """Run `count` more rounds and return their losses, (count, 1 + metrics, parts)."""
-        began = time.perf_counter()
+        """Run `count` more rounds, at most MOST_ROUNDS_AT_ONCE. Returns their losses, (count, 1 + metrics, parts)."""
         self.carry, done, log = self._advance(self.problem, self.carry, np.int32(count))
         done = int(done)
         log = jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
@@ -68,24 +88,52 @@ class Run:
             raise explain_failure(self.problem, self.carry, self.data)
         self.logs.append(log)
         self.n_rounds += count
-        if count:
-            self.pace = int(np.clip(count * _SECONDS_AT_ONCE / (time.perf_counter() - began), 1, MOST_ROUNDS_AT_ONCE))
         return log[0].losses
+
+    @property
+    def losses(self) -> np.ndarray:
+        """What `advance` has returned so far, end to end."""
+        return np.concatenate([report.losses for report, _ in self.logs])
 
     def model(self, n_rounds: int | None = None) -> Model:
         """The model after `n_rounds` of this run's rounds, or after all of them."""
-        reports, parameters = jax.tree.map(lambda *pieces: np.concatenate(pieces)[:n_rounds], *self.logs)
+        reports, parameters = jax.tree.map(lambda values: values[:n_rounds], self._whole_log())
         last = [values[-1] for values in parameters] if len(reports.values) else self.first_parameters
         model = self.setup.model(self.start, last, reports)
         return _joined([model] if self.earlier is None else [self.earlier, model])
 
+    def state(self) -> dict[str, np.ndarray]:
+        """All that has changed since the run began, with this process's share of the rows' scores."""
+        return _named({"carry": jax.tree.map(own_share, self.carry), "log": self._whole_log()})
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        """Take up the `state` of a run that began as this one did."""
+        now = {"carry": self.carry, "log": self.logs[0]}
+        if (names := list(_named(now))) != list(state):
+            raise ValueError("The checkpoint is from another version of jaxboost. Delete it to start afresh.")
+        saved = jax.tree.unflatten(jax.tree.structure(now), [state[name] for name in names])
+        self.carry = jax.tree.map(_placed_like, self.carry, saved["carry"])
+        self.logs, self.n_rounds = [saved["log"]], len(saved["log"][0].values)
+
+    def _whole_log(self) -> Log:
+        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *self.logs)
+
+
+def _named(tree: object) -> dict[str, np.ndarray]:
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): a for path, a in jax.tree.leaves_with_path(tree)}
+
+
+def _placed_like(old: Array, share: np.ndarray) -> Array:
+    # The copy is the device's own, which the next rounds may overwrite.
+    return jnp.copy(from_own_share(share, old.sharding, old.shape) if old.committed else share)
+
 
 def _joined(models: list[Model]) -> Model:
     """The models' rounds end to end, with room for no more leaves than some tree has."""
-    n_leaves = max(2, *(1 - int(np.min(model.trees.children, initial=-1)) - 1 for model in models))
+    n_leaves = max(2, *(-int(np.min(model.trees.children, initial=-1)) for model in models))
     n_trees = max(model.trees.column.shape[1] for model in models)
 
-    def resized(values: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
+    def resized(values: Any, size: int, fill: int = 0) -> Any:
         values = np.asarray(values)[:, :, :size]
         padding = [(0, size - values.shape[2] if axis == 2 else 0) for axis in range(values.ndim)]
         values = np.pad(values, padding, constant_values=fill)
@@ -105,4 +153,4 @@ def _joined(models: list[Model]) -> Model:
         name: np.concatenate([model.history.get(name, np.full(model.n_rounds, np.nan)) for model in models])
         for name in models[-1].history
     }
-    return models[-1].replace(trees=trees, values=values, history=history)
+    return models[-1].replace(trees=trees, values=values, history=history, link=models[0].link)

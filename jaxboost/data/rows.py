@@ -1,0 +1,172 @@
+"""The arrays that a round reads, and how they are put together on the devices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxboost.data.binner import Binner
+from jaxboost.data.parts import Part, Values
+from jaxboost.data.placement import deal_rows, place
+from jaxboost.data.survey import within
+from jaxboost.data.team import Team
+from jaxboost.kernels import host
+from jaxboost.kernels.interface import Table
+
+TRAIN, HELD_OUT, FIRST_EVAL = 0, 1, 2  # the parts that a row can be in
+_ROWS_AT_ONCE = 2**16
+
+
+class Rows(NamedTuple):
+    """The training rows, then each evaluation set's, then padding of weight zero.
+
+    Rows that are not trained on go down each tree as it grows, so scoring them costs no prediction. The order is the
+    same on any number of devices and processes, and so is every random choice that is made by a row's number.
+    """
+
+    table: Table
+    y: Any
+    weight: Array  # (rows,)
+    part: Array  # (rows,) uint16
+    n_train: Array
+    offset: Array | None  # (K or 1, rows)
+    group: Array | None  # (rows,) int32
+    members: tuple[Array, ...]  # for groups of about one size, (groups, size) row numbers padded with -1
+
+    @property
+    def training_weight(self) -> Array:
+        return jnp.where(self.part == TRAIN, self.weight, 0)
+
+
+def binned_table(
+    parts: Sequence[Part], binner: Binner, kept: np.ndarray | None, size: int, mesh: Mesh | None, by_column: bool
+) -> Table:
+    """Bin the parts' features, of the training rows only those `kept`, and pad them to `size` rows.
+
+    Without `by_column`, the table has no column-major copy.
+    """
+    team = Team.of(mesh)
+    counts = np.array([part.counts for part in parts])
+    room, first = int(counts[:, team.rank].sum()), int(counts[0, : team.rank].sum())
+    if kept is not None:
+        counts[0] = np.diff(np.searchsorted(kept, np.cumsum([0, *counts[0]])))
+    with team.together():
+        own = host.aligned_empty((max(room, size if team.size == 1 else 0), len(binner.source)), np.uint8)
+        end = _bin_part(parts[0], binner, own, kept, first)
+        for part in parts[1:]:
+            end += _bin_part(part, binner, own[end:])
+    seen = np.concatenate(team.share(_extremes(own[: counts[0, team.rank]])))
+    n_bins = place(np.where(seen.min(0) < seen.max(0), binner.n_bins, 1).astype(np.int32), mesh, None)
+    categorical = place(binner.categorical, mesh, None) if binner.categorical.any() else None
+
+    own[end:size] = 0
+    bins = place(own[:size], mesh) if mesh is None or team.size == 1 else deal_rows(own, counts, size, mesh)
+    columns: Any = None
+    if by_column:
+        on_host = team.size == 1 and all(device.platform == "cpu" for device in bins.devices())
+        columns = place(host.transposed(own[:size]), mesh, 1) if on_host else bins.T
+    return Table(bins, columns, n_bins, categorical)
+
+
+def _bin_part(part: Part, binner: Binner, out: np.ndarray, kept: np.ndarray | None = None, first: int = 0) -> int:
+    """Bin this process's rows, the `first` of all onward, into the start of `out`. Returns how many were kept."""
+    end = 0
+    for table in part.tables():
+        bins = binner.transform(table, out[end : end + table.n_rows])
+        end += table.n_rows if kept is None else _move_up(bins, within(kept, first, table.n_rows))
+        first += table.n_rows
+    return end
+
+
+def _move_up(bins: np.ndarray, rows: np.ndarray) -> int:
+    """Move the sorted `rows` to the top, with no copy of them all."""
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[first : first + _ROWS_AT_ONCE]
+        bins[first : first + len(some)] = bins.take(some, axis=0)
+    return len(rows)
+
+
+def _extremes(bins: np.ndarray) -> np.ndarray:
+    """Two rows of bins that occur, and that differ in every column that varies. Most columns show it in a few rows."""
+    if not len(bins):
+        return bins
+    some = bins[:: 1 + len(bins) // 1024]
+    low, high = some.min(0), some.max(0)
+    for first in range(0, len(bins), _ROWS_AT_ONCE):
+        same = np.flatnonzero(low == high)
+        block = bins[first : first + _ROWS_AT_ONCE, same]
+        low[same], high[same] = np.minimum(low[same], block.min(0)), np.maximum(high[same], block.max(0))
+    return np.stack([low, high])
+
+
+def assemble(table: Table, parts: Sequence[Values], sizes: Sequence[int], dtype: np.dtype, mesh: Mesh | None) -> Rows:
+    """Put the parts' values beside their binned features."""
+    size = len(table.bins)
+
+    def stack_target(*pieces: np.ndarray) -> Array:
+        kind = np.result_type(*pieces).kind
+        return place(_stack(pieces, size, {"f": dtype, "b": bool}.get(kind, f"i{dtype.itemsize}")), mesh)
+
+    y = jax.tree.map(stack_target, *(part.y for part in parts))
+    weight = _stack(
+        [relative_weight(part.sample_weight, n) for part, n in zip(parts, sizes, strict=True)], size, dtype, 0
+    )
+    labels = [TRAIN, *range(FIRST_EVAL, FIRST_EVAL + len(parts) - 1)]
+    part_of = _stack(list(map(np.broadcast_to, labels, sizes)), size, np.uint16, TRAIN)
+    rows = Rows(
+        table,
+        y,
+        place(weight, mesh),
+        place(part_of, mesh),
+        place(np.array(sizes[0], np.int32), mesh, None),
+        None,
+        None,
+        (),
+    )
+    if parts[0].offset is not None:
+        rows = rows._replace(offset=place(_stack([part.offset for part in parts], size, dtype).T, mesh, 1))
+    if parts[0].group is not None:
+        firsts = np.cumsum([0, *(part.group.max() + 1 for part in parts[:-1])])
+        group = _stack([part.group + first for part, first in zip(parts, firsts, strict=True)], size, np.int32)
+        members = _members(group[: sum(sizes)], 1 if mesh is None else mesh.size)
+        rows = rows._replace(group=place(group, mesh), members=tuple(place(each, mesh) for each in members))
+    return rows
+
+
+def relative_weight(weight: np.ndarray | None, n_rows: int) -> np.ndarray:
+    """Weights with a mean of 1."""
+    if weight is None:
+        return np.broadcast_to(1, n_rows)
+    weight = weight / weight.max()
+    weight /= weight.mean()
+    return weight
+
+
+def _stack(pieces: Sequence[np.ndarray], size: int, dtype: Any, fill: Any = None) -> np.ndarray:
+    """The pieces end to end, padded to `size` with `fill` or else with the first row."""
+    out = host.aligned_empty((size, *pieces[0].shape[1:]), dtype)
+    end = sum(map(len, pieces))
+    np.concatenate(pieces, out=out[:end], casting="unsafe")
+    out[end:] = out[0] if fill is None else fill
+    return out
+
+
+def _members(group: np.ndarray, n_devices: int) -> list[np.ndarray]:
+    """Each group's rows, padded only to the next power of two, with one array for each such size.
+
+    Some groups are listed twice, so that the devices have as many each. Both listings give their rows the same values.
+    """
+    order, counts = np.argsort(group, kind="stable"), np.bincount(group)
+    firsts = np.cumsum(counts) - counts
+    widths = np.where(counts > 0, 2 ** np.ceil(np.log2(np.maximum(counts, 8))).astype(int), 0)
+    members = []
+    for width in np.unique(widths[widths > 0]):
+        chosen, places = np.flatnonzero(widths == width), np.arange(width)
+        chosen = np.resize(chosen, len(chosen) + -len(chosen) % n_devices)
+        rows = order[np.minimum(firsts[chosen, None] + places, len(order) - 1)]
+        members.append(np.where(places < counts[chosen, None], rows, -1).astype(np.int32))
+    return members

@@ -1,0 +1,127 @@
+"""The stages of a fit: choosing the number of rounds on held-out rows, then boosting on all rows."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxboost.boosting import Setup
+from jaxboost.data.dataset import Dataset
+from jaxboost.diagnosis import why_nothing_was_learned
+from jaxboost.model import Model
+from jaxboost.training import fingerprint
+from jaxboost.training.checkpoint import Checkpoint, Choice
+from jaxboost.training.loop import train
+from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
+from jaxboost.training.run import Run, scores_of
+from jaxboost.training.stopping import EarlyStopping, held_out_rows
+
+_ROUNDS_WITHOUT_HOLDOUT = 100  # for data with one row, or one group
+
+
+class Schedule(NamedTuple):
+    """When to stop."""
+
+    most_rounds: int
+    patience: int | None  # None runs all the rounds
+    suffix: str  # of the name of the curve to stop on
+
+
+@dataclass
+class Stages:
+    """One call of `fit`, whose arguments have been checked."""
+
+    setup: Setup
+    data: Dataset
+    schedule: Schedule
+    earlier: Model | None
+    callbacks: Sequence[Callback]
+    verbose: bool | int | None
+    checkpoint_path: str | os.PathLike[str] | None
+
+    def __post_init__(self) -> None:
+        self._raw = None if self.earlier is None else scores_of(self.earlier, self.data)
+        self._under_way: Run | None = None
+
+    def fit(self) -> Model:
+        """Choose the rounds, unless the settings or an evaluation set will, and boost."""
+        self._check_processes_agree()
+        checkpoint, (most_rounds, patience, _) = self._open_checkpoint(), self.schedule
+        try:
+            if patience is None or len(self.data.layout.sizes) > 1:
+                return self._boost(Choice(most_rounds, {}), patience, checkpoint)
+            choice = (checkpoint and checkpoint.choice) or self._choose_rounds(patience, checkpoint)
+            return self._boost(choice, None, checkpoint)
+        except KeyboardInterrupt:
+            if self._under_way is None:
+                raise
+            raise Interrupted(self._under_way.model()) from None
+
+    def _choose_rounds(self, patience: int, checkpoint: Checkpoint | None) -> Choice:
+        """Boost on one or more folds until their held-out loss stops falling."""
+        masks = held_out_rows(self.data.on_host(), int(self.setup.plan.seed))
+        if not masks:
+            return Choice(min(self.schedule.most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
+        folds = [self._start(self.data.hold_out(mask)) for mask in masks]
+        self._under_way, stopping, watched = folds[0], EarlyStopping(patience), "held_out" + self.schedule.suffix
+        bar = ProgressBar(self.verbose, "choosing rounds", None)
+        train(folds, self.schedule.most_rounds, bar, stopping, watched, checkpoint=checkpoint)
+        return Choice(_best_rounds(stopping), {watched: np.array(stopping.curve)})
+
+    def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
+        """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
+        if checkpoint is not None:
+            checkpoint.choice = choice
+        run = self._under_way = self._start(self.data)
+        stopping = None if patience is None else EarlyStopping(patience)
+        watched = [*self.setup.parts][-1] + self.schedule.suffix
+        bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
+        train([run], choice.n_rounds, bar, stopping, watched, self.callbacks, checkpoint)
+        model = run.model(_best_rounds(stopping) if stopping else None)
+        _warn_if_idle(model, run)
+        return self._with_curves(model, choice.curves)
+
+    def _start(self, data: Dataset) -> Run:
+        return Run(self.setup, data, self.earlier, self._raw)
+
+    def _with_curves(self, model: Model, curves: dict[str, np.ndarray]) -> Model:
+        """The model with these curves of the new rounds in its history."""
+        first, history = self.earlier.n_rounds if self.earlier else 0, dict(model.history)
+        for name, curve in curves.items():
+            history[name] = np.full(model.n_rounds, np.nan)
+            history[name][:first] = self.earlier.history.get(name, np.nan) if self.earlier else np.nan
+            shown = curve[: model.n_rounds - first]
+            history[name][first : first + len(shown)] = shown
+        return model.replace(history=history)
+
+    def _identity(self) -> dict[str, str]:
+        earlier = self.earlier and (self.earlier.trees, self.earlier.values, self.earlier.start)
+        return fingerprint.of_setup(self.setup, self.schedule, earlier)
+
+    def _check_processes_agree(self) -> None:
+        if self.data.team.size > 1:
+            self.data.team.agree(self._identity() | {"use of a checkpoint": self.checkpoint_path is None})
+
+    def _open_checkpoint(self) -> Checkpoint | None:
+        if self.checkpoint_path is None:
+            return None
+        return Checkpoint(self.checkpoint_path, fingerprint.of_data(self.data) | self._identity(), self.data.team)
+
+
+def _best_rounds(stopping: EarlyStopping) -> int:
+    if stopping.curve and not stopping.best_rounds:
+        raise ValueError(
+            "The loss on the held-out rows or eval_set was not finite in any round, so it cannot choose the number "
+            "of rounds. Look for targets outside the loss's domain; jaxboost.check_loss(loss, y) finds them."
+        )
+    return stopping.best_rounds
+
+
+def _warn_if_idle(model: Model, run: Run) -> None:
+    splits = model.trees.children[..., 0, 0] != model.trees.children[..., 0, 1]
+    if model.n_rounds and not (splits.any() and model.values.any()):
+        cause = why_nothing_was_learned(run.problem, run.carry, run.data)
+        warnings.warn(f"The model learned nothing and predicts a constant: {cause}.", stacklevel=5)
