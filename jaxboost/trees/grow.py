@@ -1,4 +1,7 @@
-"""Growing a round's trees, on any device."""
+"""Growing a round's trees, on any device.
+
+A step is one pass over the rows: it searches the newborn leaves for their best splits, then splits a batch of leaves.
+"""
 
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -10,10 +13,13 @@ from jax import Array
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
+from jaxboost.limits import MAX_LEAVES
+from jaxboost.trees import best_first
 from jaxboost.trees.split import Rules, Split, best_split, bounded_value
 from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
 
 _WIDEST_STEP = 128  # leaves that are split at once
+_NARROW_STEP = 16  # the first levels share this width, as each width is compiled separately
 
 T = TypeVar("T")
 
@@ -24,6 +30,7 @@ class _Leaves(NamedTuple):
     total: Array  # (L, planes)
     depth: Array
     node: Array  # its number among all the tree's nodes, in order of birth
+    seed: Array  # for sampling its columns; it depends on the path from the root alone
     bounds: Array  # (L, 2) limits on its value from monotone splits above
     groups: Array  # (L, groups) interaction groups that hold every column on its path
 
@@ -38,6 +45,7 @@ class _Progress(NamedTuple):
     # Newborn siblings still to be searched, (2, width); L where there is none. The first of a pair is counted from
     # its rows and the second gets the rest of their parent's histogram.
     newborn: Array
+    queue: best_first.Queue | None
 
 
 def grow(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array]:
@@ -45,6 +53,8 @@ def grow(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> tu
     growth = jax.lax.stop_gradient(growth)
     if grown := kernels.grow(table, growth, shape):
         return grown
+    if table.columns is None:
+        table = table._replace(columns=table.bins.T)
 
     def one_tree(own: tuple[Array, Array, Array | None, Array]) -> tuple[Structure, Array]:
         mine = growth._replace(gradient=own[0], curvature=own[1], monotone=own[2], seeds=own[3])
@@ -73,7 +83,9 @@ class _Grower:
 
     def __init__(self, kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> None:
         self.kernels, self.table, self.growth, self.shape = kernels, table, growth, shape
-        self.width = 1 if shape.best_first else min(shape.max_leaves // 2, _WIDEST_STEP)
+        self.size, self.width = shape.max_leaves, min(shape.max_leaves // 2, _WIDEST_STEP)
+        if shape.best_first:  # a draft, with room for splits that will be pruned
+            self.size, self.width = min(2 * self.size, MAX_LEAVES), min(self.width, max(self.size // 8, 4), 64)
         self.statistics = quantize(kernels, growth.gradient, growth.curvature, growth.active, growth.seeds)
         total, settings = self.statistics.total.astype(jnp.float32), growth.settings
         per_row = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
@@ -88,15 +100,45 @@ class _Grower:
         self.columns = _sample(table.n_bins > 1, settings.colsample_bytree, hash_bits(~growth.seeds, 0))
 
     def grow(self) -> tuple[Structure, Array]:
-        def unfinished(progress: _Progress) -> Array:
-            waiting = (progress.newborn < self.shape.max_leaves).any() | (progress.best.gain > 0).any()
-            return waiting & (progress.n_leaves < self.shape.max_leaves)
+        progress = self._grow_best_first() if self.shape.best_first else self._grow_levels()
+        tree, leaf = progress.structure._replace(count=progress.leaves.total[:, COUNT]), progress.leaf
+        if progress.queue is None:
+            return tree, leaf
+        tree, final = best_first.prune(progress.queue, tree, self.shape.max_leaves)
+        return tree, self._look_up(final, leaf).astype(leaf.dtype)
 
-        done = jax.lax.while_loop(unfinished, lambda progress: self._split(self._search(progress)), self._root())
-        return done.structure._replace(count=done.leaves.total[:, COUNT]), done.leaf
+    def _grow_best_first(self) -> _Progress:
+        return jax.lax.while_loop(self._unfinished, partial(self._step, width=self.width), self._root())
+
+    def _grow_levels(self) -> _Progress:
+        """Levels that fit in one step are counted out in advance, so that a GPU need not report to the host."""
+        progress, depth = self._root(), self.shape.max_depth
+
+        def levels(progress: _Progress, first: int, end: int) -> _Progress:
+            width = min(2 ** max(end - 2, 0), self.width)
+            return jax.lax.fori_loop(first, end, lambda _, progress: self._step(progress, width), progress)
+
+        n_narrow = min(depth, _NARROW_STEP.bit_length() + 1)
+        progress = levels(progress, 0, n_narrow)
+        if depth > _WIDEST_STEP.bit_length():
+            return jax.lax.while_loop(self._unfinished, partial(self._step, width=self.width), progress)
+        return levels(progress, n_narrow, depth) if depth > n_narrow else progress
+
+    def _step(self, progress: _Progress, width: int) -> _Progress:
+        return self._split(self._search(progress, width))
+
+    def _unfinished(self, progress: _Progress) -> Array:
+        if progress.queue is not None:  # a newborn may displace a split even when the draft is full
+            return (progress.newborn < self.size).any()
+        waiting = (progress.newborn < self.size).any() | (progress.best.gain > 0).any()
+        return waiting & (progress.n_leaves < self.size)
+
+    def _look_up(self, numbers: Array, leaf: Array) -> Array:
+        """Each row's entry of `numbers` (L,), which float32 holds exactly."""
+        return self.kernels.leaf_values(numbers[None].astype(jnp.float32), leaf[None])[0].astype(jnp.int32)
 
     def _root(self) -> _Progress:
-        size, total = self.shape.max_leaves, self.statistics.total
+        size, total = self.size, self.statistics.total
         integers = partial(jnp.zeros, dtype=jnp.int32)
         structure = Structure(
             jnp.full((size - 1, 2), ~0, jnp.int32),
@@ -109,6 +151,7 @@ class _Grower:
             integers((size, len(total))).at[0].set(total),
             integers(size),
             integers(size),
+            jnp.full(size, hash_bits(~self.growth.seeds, 1)),
             jnp.tile(jnp.array([-jnp.inf, jnp.inf], jnp.float32), (size, 1)),
             jnp.ones((size, len(self.growth.groups)), bool),
         )
@@ -116,39 +159,44 @@ class _Grower:
         histograms = integers((size, len(self.columns), len(total), N_BINS))
         leaf = jnp.zeros_like(self.growth.active, jnp.uint16)
         newborn = jnp.full((2, self.width), size, jnp.int32).at[0, 0].set(0)
-        return _Progress(structure, jnp.int32(1), leaves, best, histograms, leaf, newborn)
+        queue = best_first.empty_queue(size) if self.shape.best_first else None
+        return _Progress(structure, jnp.int32(1), leaves, best, histograms, leaf, newborn, queue)
 
     def _can_split(self, leaves: _Leaves) -> Array:
         return (leaves.depth < self.shape.max_depth) & (leaves.total[..., COUNT] // 2 >= self.rules.min_rows)
 
-    def _search(self, progress: _Progress) -> _Progress:
-        """Find the newborn leaves' best splits."""
-        slots = jnp.full(self.shape.max_leaves, self.width, jnp.int32)
-        slots = slots.at[progress.newborn[0]].set(jnp.arange(self.width, dtype=jnp.int32), mode="drop")
-        slot = jnp.where(self.growth.active, slots[progress.leaf], self.width)
-        counted = self.kernels.histogram(self.table, self.statistics.rows, slot, self.width)
-        parent = progress.histograms.at[progress.newborn.min(0)].get(mode="clip")
-        histograms, index = jnp.concatenate([counted, parent - counted]), progress.newborn.ravel()
+    def _search(self, progress: _Progress, width: int) -> _Progress:
+        """Find the best splits of the newborn leaves, of which there are at most `width` pairs."""
+        newborn = progress.newborn[:, :width]
+        slots = jnp.full(self.size, width, jnp.int32)
+        slots = slots.at[newborn[0]].set(jnp.arange(width, dtype=jnp.int32), mode="drop")
+        slot = jnp.where(self.growth.active, self._look_up(slots, progress.leaf), width)
+        counted = self.kernels.histogram(self.table, self.statistics.rows, slot, width)
+        parent = progress.histograms.at[newborn.min(0)].get(mode="clip")
+        histograms, index = jnp.concatenate([counted, parent - counted]), newborn.ravel()
 
         def search_leaf(histogram: Array, leaf: _Leaves) -> Split:
             allowed, groups = self.columns, self.growth.groups
             if len(groups):
                 allowed &= (groups & leaf.groups[:, None]).any(0)
-            seed = hash_bits(~self.growth.seeds, leaf.node + 1)
-            allowed = _sample(allowed, self.growth.settings.colsample_bynode, seed) & self._can_split(leaf)
-            return best_split(histogram, leaf.total, allowed, leaf.bounds, self.rules)
+            allowed = _sample(allowed, self.growth.settings.colsample_bynode, hash_bits(leaf.seed, 0))
+            return best_split(histogram, leaf.total, allowed & self._can_split(leaf), leaf.bounds, self.rules)
 
-        found = jax.vmap(search_leaf)(histograms, _take(progress.leaves, index))
+        leaves, queue = _take(progress.leaves, index), progress.queue
+        found = jax.vmap(search_leaf)(histograms, leaves)
         return progress._replace(
             best=_put(progress.best, index, found),
             histograms=progress.histograms.at[index].set(histograms, mode="drop"),
+            queue=queue and best_first.enqueue(queue, leaves.node, found.gain, index < self.size),
         )
 
     def _choose(self, progress: _Progress) -> Array:
-        """The leaves to split next, padded with L: the best one, or those of the shallowest level."""
-        size, ready = self.shape.max_leaves, progress.best.gain > 0
-        if self.shape.best_first:
-            return jnp.where(ready.any(), jnp.argmax(progress.best.gain), size).astype(jnp.int32)[None]
+        """The leaves to split next, padded with L: the most promising, or those of the shallowest level."""
+        size, ready = self.size, progress.best.gain > 0
+        if progress.queue is not None:
+            n_splits = self.shape.max_leaves - 1
+            chosen, real = best_first.candidates(progress.queue, progress.leaves.node, ready, n_splits, self.width)
+            return jnp.where(real, chosen, size)
         depth = progress.leaves.depth
         ready &= depth == jnp.where(ready, depth, size).min()
         chosen = jnp.flatnonzero(ready, size=self.width, fill_value=size).astype(jnp.int32)
@@ -162,19 +210,23 @@ class _Grower:
             middle = sum(bounded_value(side, self.rules, parent.bounds) for side in sums) / 2
             direction = self.rules.monotone[split.column]
             bounds = [jnp.where(direction * sign * jnp.array([-1, 1]) > 0, middle, parent.bounds) for sign in (1, -1)]
-        left, right = (_Leaves(sums[i], parent.depth + 1, 2 * node + 1 + i, bounds[i], groups) for i in (0, 1))
+        left, right = (
+            _Leaves(sums[i], parent.depth + 1, 2 * node + 1 + i, hash_bits(parent.seed, 1 + i), bounds[i], groups)
+            for i in (0, 1)
+        )
         return left, right
 
     def _split(self, progress: _Progress) -> _Progress:
         """Split the chosen leaves. The left child keeps its parent's number."""
-        size, chosen = self.shape.max_leaves, self._choose(progress)
+        size, chosen = self.size, self._choose(progress)
         real = chosen < size
         born = jnp.where(real, progress.n_leaves + jnp.arange(self.width, dtype=jnp.int32), size)
         node, split = born - 1, _take(progress.best, chosen)
-        left, right = jax.vmap(self._children)(_take(progress.leaves, chosen), split, node)
+        parents, queue = _take(progress.leaves, chosen), progress.queue
+        left, right = jax.vmap(self._children)(parents, split, node)
 
         old = progress.structure
-        link = jnp.where(real, progress.leaves.node.at[chosen].get(mode="clip") - 1, -1)  # what pointed at the leaf
+        link = jnp.where(real, parents.node - 1, -1)  # what pointed at the leaf
         children = old.children.ravel().at[jnp.where(link < 0, 2 * size, link)].set(node, mode="drop").reshape(-1, 2)
         structure = old._replace(
             children=children.at[node].set(~jnp.stack([chosen, born], 1), mode="drop"),
@@ -188,11 +240,16 @@ class _Grower:
 
         pair = jnp.stack([chosen, born])
         pair = jnp.where((left.total[:, COUNT] <= right.total[:, COUNT])[None], pair, pair[::-1])
+        if queue is None:
+            pair = jnp.where((self._can_split(left) | self._can_split(right))[None], pair, size)
+        else:  # every node takes a place in the queue, even one that cannot split
+            queue = queue._replace(split_node=queue.split_node.at[node].set(parents.node, mode="drop"))
         return progress._replace(
             structure=structure,
             n_leaves=progress.n_leaves + real.sum(dtype=jnp.int32),
             leaves=_put(_put(progress.leaves, chosen, left), born, right),
             best=best._replace(gain=best.gain.at[chosen].set(0, mode="drop")),
             leaf=leaf,
-            newborn=jnp.where((self._can_split(left) | self._can_split(right))[None], pair, size),
+            newborn=pair,
+            queue=queue,
         )
