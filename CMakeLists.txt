@@ -17,6 +17,7 @@ execute_process(
 file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cc)
 add_library(jaxboost MODULE ${SOURCES})
 target_include_directories(jaxboost SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_link_libraries(jaxboost PRIVATE ${CMAKE_DL_LIBS})
 target_compile_features(jaxboost PRIVATE cxx_std_17)
 # No fused multiply-add, so that every instruction set rounds alike and grows the same trees.
 target_compile_options(jaxboost PRIVATE -Wall -Wno-psabi -fwrapv -ffp-contract=off -fno-trapping-math -fno-math-errno)

@@ -1,0 +1,1 @@
+"""`python -m jaxboost.devices` checks and times the kernels on whatever device is present."""
