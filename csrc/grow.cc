@@ -39,7 +39,7 @@ static ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::B
   auto holds = [](const auto& buffer, int64_t size) { return static_cast<int64_t>(buffer.element_count()) == size; };
   const bool consistent =
       n > 0 && n <= 1 << 30 && n_leaves >= 2 && n_leaves <= 65536 && n_gradients >= 1 &&
-      n_gradients <= kMostGradients && holds(columns, n * n_columns) && holds(gradient, n_trees * n_gradients * n) &&
+      n_gradients <= kMostGradients && (holds(columns, 0) || holds(columns, n * n_columns)) && holds(gradient, n_trees * n_gradients * n) &&
       holds(curvature, n_trees * n) && holds(active, n) && holds(n_bins, n_columns) && holds(categorical, n_columns) &&
       holds(monotone, n_trees * n_columns) && holds(groups, n_groups * n_columns) &&
       settings.size_bytes() == sizeof(Settings) && holds(seeds, n_trees) && holds(*children, n_trees * n_splits * 2) &&
@@ -49,7 +49,7 @@ static ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::B
   if (!consistent) return ffi::Error::InvalidArgument("jaxboost_grow: the arrays' shapes do not agree");
 
   Problem problem = {n, n_columns, n_groups, static_cast<int>(n_leaves), static_cast<int>(max_depth), best_first,
-                     Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
+                     Bytes(bins), holds(columns, 0) ? nullptr : Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
                      n_bins.typed_data(), {}};
   std::memcpy(&problem.settings, settings.typed_data(), sizeof(Settings));
   Team team(pool);

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "partition.h"
+#include "quantize.h"
+#include "sampling.h"
 #include "split.h"
 #include "team.h"
 
@@ -21,7 +23,7 @@ struct Problem {
   int64_t n_rows, n_columns, n_groups;
   int max_leaves, max_depth;
   bool best_first;
-  const uint8_t *bins, *columns, *active, *categorical, *groups;
+  const uint8_t *bins, *columns, *active, *categorical, *groups;  // `columns` may be null
   const int32_t* n_bins;
   Settings settings;
 };
@@ -44,14 +46,13 @@ struct TreeOutput {
 // Carves the buffer that XLA lends for one call. Pages that a tree does not reach are never touched.
 template <int S>
 struct Workspace {
-  using Stats = Statistics<S>;
   static constexpr int kMostParts = 256;
 
   Workspace(uintptr_t base, int64_t n_rows, int64_t n_columns, int64_t max_leaves) : end(base) {
-    Take(stored, n_rows * Stats::kStored);
-    Take(rows, n_rows);
+    Take(cells, n_rows);
+    Take(rows, n_rows + kAhead);
     Take(spare, n_rows);
-    Take(parts, kMostParts * Stats::kStrip);
+    Take(parts, kMostParts * kStrip);
     Take(histograms, max_leaves * n_columns);
   }
 
@@ -62,23 +63,23 @@ struct Workspace {
   }
 
   uintptr_t end;
-  int32_t* stored;
+  typename Cells<S>::Cell* cells;
   uint16_t *rows, *spare;
-  typename Stats::Cumulative *parts, *histograms;
+  Cumulative<S> *parts, *histograms;
 };
 
 template <int S>
 class Grower {
-  using Stats = Statistics<S>;
-  using Sums = typename Stats::Sums;
-  using Cumulative = typename Stats::Cumulative;
-  static constexpr int H = Stats::kCurvature, N = Stats::kCount;
+  using Cumulative = jaxboost::Cumulative<S>;
+  static constexpr int H = Sums<S>::kCurvature, N = Sums<S>::kCount;
 
   struct Leaf {
-    Sums total = {};
+    Sums<S> total = {};
+    uint32_t seed = 0;  // for sampling its columns; it depends on the path from the root alone
     int depth = 0, link = -1, histogram = -1;  // link: the entry of `children` that points here
     float lower = -std::numeric_limits<float>::infinity(), upper = std::numeric_limits<float>::infinity();
-    std::vector<uint8_t> groups, allowed;  // interaction groups still open; sampled columns that may split
+    std::vector<uint8_t> groups;  // the interaction groups that hold every column on its path
+    std::vector<int32_t> open;
     Split<S> best;
     int final_split = -1;  // a split whose children cannot split, so that its rows are labelled but never moved
     bool has_rows = true;
@@ -105,7 +106,7 @@ class Grower {
     SampleColumns();
     if (!columns_.empty() && CanSplit(leaves_[0])) {
       leaves_[0].histogram = NewHistogram();
-      Open(0, 0);
+      leaves_[0].open = OpenColumns(leaves_[0]);
       Evaluate({{0, -1}});
     }
     for (std::vector<int> chosen; !(chosen = Choose()).empty();) Evaluate(Divide(chosen));
@@ -113,100 +114,22 @@ class Grower {
   }
 
  private:
-  // Converts the rows to fixed point and sums them.
   void PlantRoot() {
-    const int64_t n = problem_.n_rows, piece = Partition::kSmallestBlock;
-    // Pieces have one size whatever the thread count, so that these float sums do not depend on it.
-    std::vector<std::array<double, S + 1>> magnitudes(CeilDiv(n, piece));
-    team_.For(magnitudes.size(), n * S, [&](int64_t i) {
-      for (int s = 0; s <= S; ++s) {
-        const float* values = Input(s);
-        magnitudes[i][s] = values ? Sum(i * piece, [&](int64_t row) { return std::abs(values[row]); }) : 0;
-      }
-    });
-    std::array<double, S + 1> magnitude = {};
-    for (const auto& part : magnitudes) {
-      for (int s = 0; s <= S; ++s) magnitude[s] += part[s];
-    }
-    const bool finite = std::isfinite(std::accumulate(magnitude.begin(), magnitude.end(), 0.0));
-    gradient_scale_ = FixedPointScale(*std::max_element(magnitude.begin(), magnitude.end() - 1));
-    curvature_scale_ = FixedPointScale(magnitude[S]);
-
+    const Quantized<S> rows = Quantize<S>(team_, problem_.n_rows, in_.gradient, in_.n_gradients, in_.curvature,
+                                          problem_.active, in_.seed, space_.cells);
     partition_.Reserve(1);
-    std::vector<Sums> totals(partition_.n_blocks());
-    std::vector<double> squares(magnitudes.size());
-    team_.For(totals.size(), 3 * n * S, [&](int64_t block) {
-      partition_.Reset(block, problem_.active);
-      const int64_t begin = partition_.first_row(block), end = begin + partition_.size(block);
-      for (int64_t first = begin; first < end; first += piece) {
-        if (finite) Store(first, std::min(first + piece, end), totals[block]);
-        for (int s = 0; s < in_.n_gradients; ++s) {
-          const float *values = Input(s), scale = gradient_scale_;
-          squares[first / piece] += Sum(first, [&](int64_t row) { return values[row] * scale * (values[row] * scale); });
-        }
-      }
-      totals[block].of[N] = partition_.run(0, block, Partition::kCounted).size;
-    });
+    team_.For(partition_.n_blocks(), problem_.n_rows / 2, [&](int64_t block) { partition_.Reset(block, problem_.active); });
     Leaf& root = leaves_.emplace_back();
-    for (const Sums& part : totals) {
-      for (int p = 0; p < Stats::kPlanes; ++p) root.total.of[p] += part.of[p];
-    }
+    root.total = rows.total;
+    root.seed = Hash(~in_.seed, 1);
     root.groups.assign(problem_.n_groups, 1);
 
     const Settings& settings = problem_.settings;
-    const float curvature = root.total.of[H], per_row = curvature / std::max(root.total.of[N], 1);
-    const float noise = std::accumulate(squares.begin(), squares.end(), 0.0) / curvature;
-    rules_ = {settings.reg_lambda * per_row, settings.category_smoothing * per_row, settings.category_penalty * noise,
+    const float per_row = static_cast<float>(root.total.of[H]) / std::max(root.total.of[N], 1);
+    gain_unit_ = rows.gain_unit;
+    rules_ = {settings.reg_lambda * per_row, settings.category_smoothing * per_row, settings.category_penalty * rows.noise,
               static_cast<int32_t>(std::fmin(std::fmax(settings.min_samples_leaf, 1), 1 << 30)),
               std::any_of(in_.monotone, in_.monotone + problem_.n_columns, [](int32_t sign) { return sign; })};
-  }
-
-  const float* Input(int s) const {
-    return s == S ? in_.curvature : s < in_.n_gradients ? in_.gradient + s * problem_.n_rows : nullptr;
-  }
-
-  // Sums one piece of rows. The caller has zeroed the gradient and curvature of inactive rows.
-  template <class Term>
-  double Sum(int64_t begin, const Term& term) const {
-    const int64_t end = std::min(begin + Partition::kSmallestBlock, problem_.n_rows);
-    float lanes[32] = {};
-    for (; begin + 32 <= end; begin += 32) {
-      for (int i = 0; i < 32; ++i) lanes[i] += term(begin + i);
-    }
-    for (int i = 0; begin + i < end; ++i) lanes[i] += term(begin + i);
-    return std::accumulate(lanes, lanes + 32, 0.0);
-  }
-
-  void Store(int64_t begin, int64_t end, Sums& total) const {
-    alignas(64) int32_t planes[S + 1][Partition::kSmallestBlock];
-    alignas(64) uint32_t random[Partition::kSmallestBlock];
-    const int n = end - begin;
-    const uint32_t seed = in_.seed, first = begin;
-    for (int i = 0; i < n; ++i) random[i] = Hash(seed, first + i);
-    for (int s = 0; s <= S; ++s) {
-      const float *values = Input(s), scale = s == S ? curvature_scale_ : gradient_scale_;
-      const int shift = s == S ? 16 : 0;
-      int32_t sum = 0;
-      if (!values) std::fill_n(planes[s], n, 0);
-      else for (int i = 0; i < n; ++i) sum += planes[s][i] = Quantize(values[begin + i], scale, random[i] >> shift & 65535);
-      total.of[s] += sum;
-    }
-    int32_t* __restrict stored = space_.stored + begin * Stats::kStored;
-    for (int i = 0; i < n; ++i) {
-      for (int s = 0; s < Stats::kStored; ++s) stored[i * Stats::kStored + s] = s <= S ? planes[s][i] : 1;
-    }
-  }
-
-  // Keeps the share of `candidates` whose columns hash lowest, and at least one.
-  template <class ColumnOf>
-  static void Sample(std::vector<int32_t>& candidates, float share, uint32_t seed, const ColumnOf& column_of) {
-    const size_t keep = std::fmax(1, std::floor(std::fmin(share, 1) * candidates.size() + 0.5f));
-    if (keep >= candidates.size()) return;
-    std::vector<uint64_t> keys;
-    keys.reserve(candidates.size());
-    for (int32_t candidate : candidates) keys.push_back(uint64_t{Hash(seed, column_of(candidate))} << 32 | candidate);
-    std::nth_element(keys.begin(), keys.begin() + keep, keys.end());
-    candidates.assign(keys.begin(), keys.begin() + keep);
   }
 
   void SampleColumns() {
@@ -214,14 +137,12 @@ class Grower {
       if (problem_.n_bins[c] > 1) columns_.push_back(c);
     }
     Sample(columns_, problem_.settings.colsample_bytree, Hash(~in_.seed, 0), [](int32_t c) { return c; });
-    std::sort(columns_.begin(), columns_.end());
     for (int c : columns_) widths_.push_back(std::min<int64_t>(CeilDiv(problem_.n_bins[c], 8) * 8, kBins));
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
   }
 
-  // Chooses the columns that a new leaf may split on. `node` numbers the tree's nodes in order of birth.
-  void Open(int index, uint32_t node) {
-    Leaf& leaf = leaves_[index];
+  // The places, among this tree's columns, of those that a leaf may split on.
+  std::vector<int32_t> OpenColumns(const Leaf& leaf) const {
     std::vector<int32_t> open;
     open.reserve(columns_.size());
     for (size_t i = 0; i < columns_.size(); ++i) {
@@ -229,9 +150,8 @@ class Grower {
       for (int g = 0; g < problem_.n_groups; ++g) permitted |= leaf.groups[g] && InGroup(g, columns_[i]);
       if (permitted) open.push_back(i);
     }
-    Sample(open, problem_.settings.colsample_bynode, Hash(~in_.seed, node + 1), [&](int32_t i) { return columns_[i]; });
-    leaf.allowed.assign(columns_.size(), 0);
-    for (int32_t i : open) leaf.allowed[i] = 1;
+    Sample(open, problem_.settings.colsample_bynode, Hash(leaf.seed, 0), [&](int32_t i) { return columns_[i]; });
+    return open;
   }
 
   bool InGroup(int group, int column) const { return problem_.groups[group * problem_.n_columns + column]; }
@@ -276,14 +196,16 @@ class Grower {
     out_.children[left.link = 2 * node] = ~index;
     out_.children[right.link = 2 * node + 1] = ~sibling;
     out_.column[node] = split.column;
-    out_.gain[node] = split.gain / GainUnit();
+    out_.gain[node] = split.gain * gain_unit_;
     std::memcpy(out_.left_bins + node * sizeof split.left_bins, split.left_bins, sizeof split.left_bins);
 
     const SplitFinder<S> parent(rules_, left.total, left.lower, left.upper);
     left.total = split.left;
-    for (int p = 0; p < Stats::kPlanes; ++p) right.total.of[p] -= split.left.of[p];
+    right.total.template Add<-1>(split.left);
     right.depth = ++left.depth;
     right.histogram = -1;
+    right.seed = Hash(left.seed, 2);
+    left.seed = Hash(left.seed, 1);
     for (int g = 0; g < problem_.n_groups; ++g) right.groups[g] = left.groups[g] &= InGroup(g, split.column);
     if (const int direction = in_.monotone[split.column]) {
       auto value = [&](const Leaf& leaf) { return parent.Value(leaf.total.of[0], leaf.total.of[H] + rules_.lambda); };
@@ -294,9 +216,11 @@ class Grower {
     return sibling;
   }
 
-  double GainUnit() const { return double{gradient_scale_} * gradient_scale_ / curvature_scale_; }
-
-  const uint8_t* Column(int node) const { return problem_.columns + out_.column[node] * problem_.n_rows; }
+  Router RouterOf(int node) const {
+    const int64_t column = out_.column[node];
+    if (!problem_.columns) return {problem_.bins + column, problem_.n_columns, goes_left_[node].data()};
+    return {problem_.columns + column * problem_.n_rows, 1, goes_left_[node].data()};
+  }
 
   // Splits the chosen leaves and moves their rows. Returns the children that need a histogram.
   std::vector<Pair> Divide(const std::vector<int>& chosen) {
@@ -315,8 +239,7 @@ class Grower {
       const Pair pair = count_left ? Pair{left, right} : Pair{right, left};
       leaves_[pair.derived].histogram = leaves_[left].histogram;
       leaves_[pair.counted].histogram = NewHistogram();
-      Open(left, 2 * right - 1);
-      Open(right, 2 * right);
+      for (int child : {left, right}) leaves_[child].open = OpenColumns(leaves_[child]);
       pairs.push_back(pair);
       moved += leaves_[left].total.of[N] + leaves_[right].total.of[N];
     }
@@ -324,7 +247,7 @@ class Grower {
     team_.For(partition_.n_blocks(), moved, [&](int64_t block) {
       for (const Pair& pair : pairs) {
         const auto [left, right] = std::minmax(pair.counted, pair.derived);
-        partition_.Split(block, left, right, Column(right - 1), goes_left_[right - 1].data());
+        partition_.Split(block, left, right, RouterOf(right - 1));
       }
     });
     return pairs;
@@ -346,7 +269,7 @@ class Grower {
     const int64_t share = std::max<int64_t>(cost / (team_.size() == 1 ? 1 : 2 * team_.size()), 1);
     const bool by_column = cost < 16 * scan_cost_ * team_.size() && cost > 8000;
     const int64_t wanted = by_column ? std::min<int64_t>(CeilDiv(team_.size(), pairs.size()), n_columns) : 1;
-    const int n_strips = std::max(CeilDiv(n_columns, Stats::kStrip), wanted);
+    const int n_strips = std::max(CeilDiv(n_columns, kStrip), wanted);
 
     std::vector<Job> jobs(pairs.size() * n_strips);
     std::vector<std::pair<Job*, int>> tasks;
@@ -371,7 +294,7 @@ class Grower {
       Job& job = *tasks[t].first;
       const int part = tasks[t].second;
       auto sums_of = [&](int p) {
-        return p ? space_.parts + (job.first_part + p - 1) * Stats::kStrip : Histogram(job.pair.counted) + job.begin;
+        return p ? space_.parts + (job.first_part + p - 1) * kStrip : Histogram(job.pair.counted) + job.begin;
       };
       const int64_t n_blocks = partition_.n_blocks();
       Count(job.pair.counted, job.begin, job.end, part * n_blocks / job.n_parts, (part + 1) * n_blocks / job.n_parts,
@@ -379,8 +302,8 @@ class Grower {
       if (--job.unfinished > 0) return;
       for (int i = job.begin; i < job.end; ++i) {
         Cumulative& counted = Histogram(job.pair.counted)[i];
-        for (int p = 1; p < job.n_parts; ++p) Stats::template Add<1>(counted, sums_of(p)[i - job.begin], widths_[i]);
-        if (job.pair.derived >= 0) Stats::template Add<-1>(Histogram(job.pair.derived)[i], counted, widths_[i]);
+        for (int p = 1; p < job.n_parts; ++p) counted.template Add<1>(sums_of(p)[i - job.begin], widths_[i]);
+        if (job.pair.derived >= 0) Histogram(job.pair.derived)[i].template Add<-1>(counted, widths_[i]);
       }
       job.best[0] = Search(job.pair.counted, job.begin, job.end);
       if (job.pair.derived >= 0) job.best[1] = Search(job.pair.derived, job.begin, job.end);
@@ -402,28 +325,21 @@ class Grower {
 
   // The running sums of one leaf's rows in some blocks, on the sampled columns from `begin` to `end`.
   void Count(int leaf, int begin, int end, int64_t first_block, int64_t end_block, Cumulative* out) {
-    alignas(64) typename Stats::Cell cells[Stats::kStrip * Stats::kStride];
-    const int width = end - begin;
-    for (int j = 0; j < width; ++j) std::memset(cells + j * Stats::kStride, 0, widths_[begin + j] * sizeof *cells);
-    const bool dense = columns_[end - 1] - columns_[begin] == width - 1;
+    Counter<S> counter(&columns_[begin], &widths_[begin], end - begin, out);
     for (int64_t block = first_block; block < end_block; ++block) {
       const Partition::Run run = partition_.run(leaf, block, Partition::kCounted);
-      const uint8_t* bins = problem_.bins + partition_.first_row(block) * problem_.n_columns;
-      const int32_t* stored = space_.stored + partition_.first_row(block) * Stats::kStored;
-      const uint16_t* rows = partition_.rows(block, run);
-      if (dense) Stats::template Count<true>(bins, problem_.n_columns, stored, rows, run.size, &columns_[begin], width, cells);
-      else Stats::template Count<false>(bins, problem_.n_columns, stored, rows, run.size, &columns_[begin], width, cells);
+      const int64_t first = partition_.first_row(block), width = problem_.n_columns;
+      counter.Add(problem_.bins + first * width, width, space_.cells + first, partition_.rows(block, run), run.size);
     }
-    for (int j = 0; j < width; ++j) Stats::Accumulate(cells + j * Stats::kStride, widths_[begin + j], out[j]);
+    counter.Flush();
   }
 
   Split<S> Search(int index, int begin, int end) const {
     const Leaf& leaf = leaves_[index];
     if (!CanSplit(leaf)) return {};
     SplitFinder<S> finder(rules_, leaf.total, leaf.lower, leaf.upper);
-    for (int i = begin; i < end; ++i) {
-      const int column = columns_[i];
-      if (!leaf.allowed[i]) continue;
+    for (auto at = std::lower_bound(leaf.open.begin(), leaf.open.end(), begin); at != leaf.open.end() && *at < end; ++at) {
+      const int i = *at, column = columns_[i];
       if (problem_.categorical[column]) finder.TryCategorical(column, Histogram(index)[i], widths_[i]);
       else finder.TryNumeric(column, Histogram(index)[i], widths_[i], in_.monotone[column]);
     }
@@ -435,11 +351,10 @@ class Grower {
     for (int i = 0; i < n_leaves; ++i) out_.count[i] = leaves_[i].total.of[N];
     team_.For(partition_.n_blocks(), problem_.n_rows, [&](int64_t block) {
       for (int i = 0; i < n_leaves; ++i) {
-        const int node = leaves_[i].final_split;
-        if (node >= 0) {
-          const uint8_t *column = Column(node), *goes_left = goes_left_[node].data();
+        if (const int node = leaves_[i].final_split; node >= 0) {
+          const Router goes_left = RouterOf(node).From(partition_.first_row(block));
           const int right = node + 1, gap = right - i;
-          partition_.Label(block, i, out_.leaf, [=](int64_t row) { return right - gap * goes_left[column[row]]; });
+          partition_.Label(block, i, out_.leaf, [=](int64_t row) { return right - gap * goes_left(row); });
         } else if (leaves_[i].has_rows) {
           partition_.Label(block, i, out_.leaf, [=](int64_t) { return i; });
         }
@@ -454,7 +369,7 @@ class Grower {
   const TreeOutput out_;
   Partition partition_;
   SplitRules rules_;
-  float gradient_scale_, curvature_scale_;
+  double gain_unit_;
   std::vector<int32_t> columns_, widths_;  // this tree's columns, and their bin counts rounded up to whole vectors
   int64_t scan_cost_;
   std::vector<Leaf> leaves_;

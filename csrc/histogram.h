@@ -1,115 +1,192 @@
-// Fixed-point gradient statistics and their histograms. Twin: jaxboost/trees/statistics.py.
+// Histograms of fixed-point gradient statistics. Twin: `histogram` in jaxboost/kernels/xla.py.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
+
+#include "simd.h"
 
 namespace jaxboost {
 
 constexpr int kBins = 256;
+constexpr int kAhead = 16;
+constexpr int kStrip = 32;  // columns that are counted in one pass over the rows
 
-inline uint32_t Hash(uint32_t seed, uint32_t index) {
-  uint32_t x = seed + index * 0x9E3779B9u;
-  x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
-  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
-  return x ^ (x >> 16);
-}
-
-// The power of two that brings `total` into [2^29, 2^30), so that no sum of rows overflows an int32.
-inline float FixedPointScale(double total) {
-  int exponent;
-  std::frexp(total, &exponent);
-  return std::ldexp(1.0f, std::clamp(30 - exponent, -126, 126));
-}
-
-// Rounds up with the probability of the fraction, which keeps sums unbiased however few bits a row gets.
-inline int32_t Quantize(float value, float scale, uint32_t random16) {
-  return static_cast<int32_t>(std::floor(value * scale + static_cast<int32_t>(random16) * (1.0f / 65536)));
-}
-
-template <int Lanes>
-struct Vector;
-template <>
-struct Vector<4> {
-  typedef int32_t type __attribute__((vector_size(16)));
-};
-template <>
-struct Vector<8> {
-  typedef int32_t type __attribute__((vector_size(32)));
-};
-
-// Statistics for S gradients that share a curvature: S gradient sums, the curvature sum, then the row count.
+// A cell holds the statistics of a row or a bin, in planes: S gradient sums, the curvature sum, the row count.
 template <int S>
-struct Statistics {
+struct Cells;
+
+// One gradient: three fields of one integer, so that adding a row to a bin is one scalar addition.
+template <>
+struct Cells<1> {
+  using Cell = int64_t;
+  static constexpr int kCurvatureShift = 15, kGradientShift = 39;
+
+  static Cell Pack(const int32_t* values) {
+    return int64_t{values[0]} * (int64_t{1} << kGradientShift) + (int64_t{values[1]} << kCurvatureShift) + 1;
+  }
+
+  static int32_t Unpack(const Cell& cell, int plane) {
+    const uint64_t bits = cell;
+    if (plane == 0) return static_cast<int32_t>(bits >> 32) >> (kGradientShift - 32);
+    return plane == 1 ? bits >> kCurvatureShift & 0xFFFFFF : bits & 0x7FFF;
+  }
+
+  // Adds a row's magnitudes to `load`, and says whether a field of some bin could now overflow.
+  static bool Overflows(uint64_t& load, Cell cell) {
+    constexpr uint64_t kLow = (uint64_t{1} << kGradientShift) - 1;
+    constexpr uint64_t kTopBits = uint64_t{1} << 63 | uint64_t{1} << (kGradientShift - 1) | 1 << (kCurvatureShift - 1);
+    load += cell ^ (cell >> 63 & ~kLow);
+    return load & kTopBits;
+  }
+
+  // Flipping a negative gradient's bits gives one less than its magnitude, so each possible row is charged one.
+  static constexpr uint64_t kEmptyLoad = uint64_t{1} << (kGradientShift + kCurvatureShift - 1);
+};
+
+// Six gradients: one 256-bit vector.
+template <>
+struct Cells<6> {
+  typedef int32_t Cell __attribute__((vector_size(32)));
+
+  static Cell Pack(const int32_t* v) { return Cell{v[0], v[1], v[2], v[3], v[4], v[5], v[6], 1}; }
+  static int32_t Unpack(const Cell& cell, int plane) { return reinterpret_cast<const int32_t*>(&cell)[plane]; }
+  static bool Overflows(uint64_t&, const Cell&) { return false; }
+  static constexpr uint64_t kEmptyLoad = 0;
+};
+
+template <int S>
+struct Sums {
   static constexpr int kCurvature = S, kCount = S + 1, kPlanes = S + 2;
-  static constexpr int kLanes = S == 1 ? 4 : 8;
-  static constexpr int kStored = S == 1 ? 2 : kLanes;  // int32 values kept for each row
-  using Cell = typename Vector<kLanes>::type;
-
-  // Columns that are counted in one pass over the rows.
-  static constexpr int kStrip = 32;
-  // A cache line more than the bins, so that the columns' busiest bins do not share cache sets.
-  static constexpr int kStride = kBins + 64 / sizeof(Cell);
-
-  struct Sums {
-    int32_t of[kPlanes];
-  };
-
-  // Running sums over one column's bins. Subtraction keeps them running sums, so only one sibling is summed.
-  struct alignas(64) Cumulative {
-    int32_t plane[kPlanes][kBins];
-  };
-
-  static Cell Load(const int32_t* stored) {
-    if constexpr (S == 1) {
-      typedef int64_t Pair __attribute__((vector_size(16)));
-      int64_t both;
-      std::memcpy(&both, stored, sizeof both);
-      return reinterpret_cast<Cell>(Pair{both, 1});
-    } else {
-      return *reinterpret_cast<const Cell*>(stored);
-    }
-  }
-
-  // Adds the listed rows to `cells`, for `width` columns. With Dense, those are neighbours from columns[0] on.
-  template <bool Dense>
-  static void Count(const uint8_t* bins, int64_t n_columns, const int32_t* stored, const uint16_t* rows, int n_rows,
-                    const int32_t* columns, int width, Cell* __restrict cells) {
-    constexpr int kAhead = 12;
-    const int first = columns[0], last = columns[width - 1];
-    for (int i = 0; i < n_rows; ++i) {
-      const int64_t ahead = rows[std::min(i + kAhead, n_rows - 1)];
-      __builtin_prefetch(bins + ahead * n_columns + first);
-      __builtin_prefetch(bins + ahead * n_columns + last);
-      __builtin_prefetch(stored + ahead * kStored);
-      const uint8_t* row = bins + rows[i] * n_columns;
-      const Cell cell = Load(stored + rows[i] * kStored);
-      auto add = [&](int j) { cells[j * kStride + row[Dense ? first + j : columns[j]]] += cell; };
-      int j = 0;
-      for (; j + 4 <= width; j += 4) add(j), add(j + 1), add(j + 2), add(j + 3);
-      for (; j < width; ++j) add(j);
-    }
-  }
-
-  // Turns one column's cells into running sums. `n_bins` is a multiple of 8.
-  static void Accumulate(const Cell* __restrict cells, int n_bins, Cumulative& __restrict out) {
-    alignas(64) Cell running[kBins];
-    Cell sum = {};
-    for (int b = 0; b < n_bins; ++b) running[b] = sum += cells[b];
-    const int32_t* flat = reinterpret_cast<const int32_t*>(running);
-    for (int b = 0; b < n_bins; ++b) {
-      for (int p = 0; p < kPlanes; ++p) out.plane[p][b] = flat[b * kLanes + p];
-    }
-  }
+  int32_t of[kPlanes];
 
   template <int Sign>
-  static void Add(Cumulative& __restrict to, const Cumulative& __restrict from, int n_bins) {
-    for (int p = 0; p < kPlanes; ++p) {
-      for (int b = 0; b < n_bins; ++b) to.plane[p][b] += Sign * from.plane[p][b];
+  void Add(const Sums& other) {
+    for (int p = 0; p < kPlanes; ++p) of[p] += Sign * other.of[p];
+  }
+};
+
+// Running sums over one column's bins. Subtraction keeps them running sums, so only one sibling is summed.
+template <int S>
+struct alignas(64) Cumulative {
+  int32_t plane[S + 2][kBins];
+
+  template <int Sign>
+  void Add(const Cumulative& __restrict other, int64_t n_bins) __restrict {
+    for (int p = 0; p < S + 2; ++p) {
+      for (int64_t b = 0; b < n_bins; ++b) plane[p][b] += Sign * other.plane[p][b];
     }
   }
+};
+
+// Counts rows into the running sums of up to kStrip columns.
+template <int S>
+class Counter {
+  using Cell = typename Cells<S>::Cell;
+  // A cache line more than the bins, so that the columns' busiest bins do not share cache sets.
+  static constexpr int64_t kStride = kBins + 64 / sizeof(Cell);
+
+ public:
+  // `columns` are in rising order, and each of `n_bins` is a multiple of 8.
+  Counter(const int32_t* columns, const int32_t* n_bins, int width, Cumulative<S>* out)
+      : columns_(columns), n_bins_(n_bins), width_(width), out_(out) {
+    Clear();
+  }
+
+  // `rows` is read up to kAhead places past its end, though only to prefetch.
+  void Add(const uint8_t* bins, int64_t n_columns, const Cell* cells, const uint16_t* rows, int64_t n_rows) {
+    const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
+    while (n_rows > 0) {
+      const Batch batch = {bins, n_columns, cells, rows, n_rows};
+      const int64_t done = dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
+      if (done == n_rows) return;
+      Flush();
+      Clear();
+      rows += done, n_rows -= done;
+    }
+  }
+
+  // Adds what has been counted to the running sums.
+  void Flush() {
+    for (int j = 0; j < width_; ++j) {
+      const int64_t n_bins = n_bins_[j];
+      Cell* __restrict cells = cells_ + j * kStride;
+      Cumulative<S>& __restrict out = out_[j];
+      Cell sum = {};
+#pragma GCC unroll 8
+      for (int64_t b = 0; b < n_bins; ++b) cells[b] = sum += cells[b];
+      auto unpack = [&](auto keep) {
+        for (int64_t b = 0; b < n_bins; ++b) {
+          for (int p = 0; p < S + 2; ++p) out.plane[p][b] = (keep() ? out.plane[p][b] : 0) + Cells<S>::Unpack(cells[b], p);
+        }
+      };
+      flushed_ ? unpack(std::true_type()) : unpack(std::false_type());
+    }
+    flushed_ = true;
+  }
+
+ private:
+  void Clear() {
+    for (int j = 0; j < width_; ++j) std::memset(cells_ + j * kStride, 0, n_bins_[j] * sizeof(Cell));
+    load_ = Cells<S>::kEmptyLoad;
+  }
+
+  struct Batch {
+    const uint8_t* bins;
+    int64_t n_columns;
+    const Cell* cells;
+    const uint16_t* rows;
+    int64_t n_rows;
+  };
+
+  // Adds rows for as long as no cell can overflow, and returns how many. With Dense, the columns are neighbours.
+  // This loop is most of a fit and is bound by its instruction count, so it is compiled for each multiple of 4 columns.
+  template <bool Dense, int64_t Whole>
+  int64_t AddSome(const Batch& batch) {
+    if constexpr (Whole > 0) {
+      if (width_ < Whole) return AddSome<Dense, Whole - 4>(batch);
+    }
+    return Vectorized([&]() -> int64_t {
+      const int64_t first = columns_[0], last = columns_[width_ - 1] - first, rest = width_ - Whole;
+      const int64_t n_columns = batch.n_columns;
+      const uint8_t* const bins = batch.bins + first;
+      const Cell* const cells = batch.cells;
+      int32_t place[kStrip];
+      for (int j = 0; j < width_ && !Dense; ++j) place[j] = columns_[j] - first;
+      auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
+      uint64_t load = load_;
+      for (const uint16_t *at = batch.rows, *end = at + batch.n_rows; at < end; ++at) {
+        const int64_t ahead = at[kAhead];
+        __builtin_prefetch(bins + ahead * n_columns);
+        __builtin_prefetch(bins + ahead * n_columns + last);
+        __builtin_prefetch(cells + ahead);
+        const Cell cell = cells[*at];
+        const uint8_t* row = bins + *at * n_columns;
+        if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) return at - batch.rows;
+#pragma GCC unroll 8
+        for (int64_t j = 0; j < Whole; j += 4) {
+          uint32_t four = 0;
+          if (Dense) std::memcpy(&four, row + j, 4);
+          for (int64_t k = 0; k < 4; ++k) sums[j + k][Dense ? four >> 8 * k & 255 : row[place[j + k]]] += cell;
+        }
+        for (int64_t k = 0; k < std::min<int64_t>(3, kStrip - Whole) && k < rest; ++k) {
+          sums[Whole + k][row[Dense ? Whole + k : place[Whole + k]]] += cell;
+        }
+      }
+      load_ = load;
+      return batch.n_rows;
+    });
+  }
+
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+  const int32_t *columns_, *n_bins_;
+  const int width_;
+  Cumulative<S>* const out_;
+  uint64_t load_;
+  bool flushed_ = false;
+  alignas(64) Cell cells_[kStrip * kStride];
 };
 
 }  // namespace jaxboost

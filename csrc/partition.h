@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -9,6 +10,16 @@
 #include "team.h"
 
 namespace jaxboost {
+
+// Tells for a row whether it goes left at one split.
+struct Router {
+  const uint8_t* bins;  // the split's column
+  int64_t stride;
+  const uint8_t* goes_left;  // 0 or 1 for each bin
+
+  Router From(int64_t row) const { return {bins + row * stride, stride, goes_left}; }
+  uint8_t operator()(int64_t row) const { return goes_left[bins[row * stride]]; }
+};
 
 // Rows never leave their block of at most 2^16 neighbours. So a row number takes two bytes, and blocks are
 // partitioned independently, in cache, with no merging. Within a block each leaf has two runs: the rows that
@@ -26,8 +37,6 @@ class Partition {
     while (block_size_ > kSmallestBlock && CeilDiv(n_rows, block_size_) < 4 * n_threads) block_size_ /= 2;
     n_blocks_ = CeilDiv(n_rows, block_size_);
   }
-
-  static constexpr int64_t kSmallestBlock = 4096;
 
   int64_t n_blocks() const { return n_blocks_; }
   int64_t first_row(int64_t block) const { return block * block_size_; }
@@ -51,35 +60,39 @@ class Partition {
   }
 
   // Moves the rows of `leaf` whose bin does not go left to `new_leaf`.
-  void Split(int64_t block, int leaf, int new_leaf, const uint8_t* column, const uint8_t* goes_left) {
-    column += first_row(block);
+  void Split(int64_t block, int leaf, int new_leaf, const Router& whole) {
+    const Router router = whole.From(first_row(block));
     for (Kind kind : {kCounted, kCarried}) {
       Run& left = run(leaf, block, kind);
-      const int kept = Divide(block, left, [&](uint16_t row) { return goes_left[column[row]]; });
+      const int kept = router.stride == 1 ? Divide(block, left, [=](int64_t row) { return router.goes_left[router.bins[row]]; })
+                                          : Divide(block, left, router);
       run(new_leaf, block, kind) = {left.begin + kept, left.size - kept};
       left.size = kept;
     }
   }
 
+  // Writes leaf_of(row within the block) for each of a leaf's rows.
   template <class LeafOf>
-  void Label(int64_t block, int leaf, uint16_t* out, const LeafOf& leaf_of) {
-    const int64_t first = first_row(block);
+  void Label(int64_t block, int leaf, uint16_t* out, const LeafOf leaf_of) {
+    out += first_row(block);
     for (Kind kind : {kCounted, kCarried}) {
       const Run members = run(leaf, block, kind);
       const uint16_t* list = rows(block, members);
-      for (int i = 0; i < members.size; ++i) out[first + list[i]] = leaf_of(first + list[i]);
+      for (int64_t i = 0; i < members.size; ++i) out[list[i]] = leaf_of(list[i]);
     }
   }
 
  private:
   // A stable partition with no branch on the data. Returns how many rows come first.
   template <class First>
-  int Divide(int64_t block, Run run, const First& first) {
+  int Divide(int64_t block, Run run, const First first) {
     uint16_t* list = rows(block, run);
     uint16_t* rest = spare_ + (list - rows_);
-    int64_t kept = 0;
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < run.size; ++i) {
+    int64_t i = 0, kept = 0;
+#if defined(__x86_64__)
+    if (HasAvx2()) kept = DivideByEights(list, rest, i = run.size / 8 * 8, first);
+#endif
+    for (; i < run.size; ++i) {
       const uint16_t row = list[i];
       list[kept] = rest[i - kept] = row;
       kept += first(row);
@@ -87,6 +100,35 @@ class Partition {
     std::memcpy(list + kept, rest, (run.size - kept) * sizeof *list);
     return kept;
   }
+
+#if defined(__x86_64__)
+  template <class First>
+  JB_AVX2 static int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First first) {
+    // For each 8-bit mask, the byte shuffle that moves the marked rows to the front.
+    alignas(16) static constexpr auto kShuffles = [] {
+      std::array<std::array<uint16_t, 8>, 256> shuffles = {};
+      for (int mask = 0; mask < 256; ++mask) {
+        for (int k = 0, to = 0; k < 8; ++k) {
+          if (mask >> k & 1) shuffles[mask][to++] = 0x0100 + 0x0202 * k;
+        }
+      }
+      return shuffles;
+    }();
+    const auto* shuffles = reinterpret_cast<const __m128i*>(kShuffles.data());
+    int64_t kept = 0;
+    for (int64_t i = 0; i < size; i += 8) {
+      uint32_t mask = 0;
+      for (int64_t k = 7; k >= 0; --k) mask = 2 * mask + first(list[i + k]);
+      const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(list + i));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(list + kept), _mm_shuffle_epi8(eight, shuffles[mask]));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(rest + i - kept), _mm_shuffle_epi8(eight, shuffles[255 - mask]));
+      kept += __builtin_popcount(mask);
+    }
+    return kept;
+  }
+#endif
+
+  static constexpr int64_t kSmallestBlock = 4096;
 
   int64_t n_rows_, block_size_ = 65536, n_blocks_;
   uint16_t *rows_, *spare_;

@@ -6,10 +6,6 @@
 
 #include "simd.h"
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 namespace jaxboost {
 namespace {
 
@@ -50,7 +46,7 @@ struct Tree {
 
 #if defined(__x86_64__)
   // Applies every split to a whole tile, 32 rows an instruction. For small trees that beats walking.
-  __attribute__((target("avx2"))) void Sweep(const uint8_t* columns, uint16_t* leaf) const {
+  JB_AVX2 void Sweep(const uint8_t* columns, uint16_t* leaf) const {
     constexpr int kVectors = kTile / 32;
     __m256i at[kVectors] = {};  // a node's number, or the complement of a leaf's
     const __m256i bit_of = _mm256_set1_epi64x(0x8040201008040201), low4 = _mm256_set1_epi8(15);
@@ -73,7 +69,7 @@ struct Tree {
     for (int i = 0; i < kTile; ++i) leaf[i] = std::min<uint8_t>(~ends[i], n_splits);
   }
 
-  static bool CanSweep(int64_t n_splits) { return n_splits < 128 && __builtin_cpu_supports("avx2"); }
+  static bool CanSweep(int64_t n_splits) { return n_splits < 128 && HasAvx2(); }
 #else
   void Sweep(const uint8_t*, uint16_t*) const {}
   static bool CanSweep(int64_t) { return false; }

@@ -16,7 +16,7 @@ template <int S>
 struct Split {
   float gain = 0;
   int32_t column = -1;
-  typename Statistics<S>::Sums left = {};
+  Sums<S> left = {};
   uint8_t left_bins[kBins / 8] = {};
 
   bool GoesLeft(int bin) const { return left_bins[bin / 8] >> (bin % 8) & 1; }
@@ -25,10 +25,9 @@ struct Split {
 
 template <int S>
 class SplitFinder {
-  using Stats = Statistics<S>;
-  using Sums = typename Stats::Sums;
-  using Cumulative = typename Stats::Cumulative;
-  static constexpr int H = Stats::kCurvature, N = Stats::kCount;
+  using Sums = jaxboost::Sums<S>;
+  using Cumulative = jaxboost::Cumulative<S>;
+  static constexpr int H = Sums::kCurvature, N = Sums::kCount, kBuckets = 64;
 
  public:
   SplitFinder(const SplitRules& rules, const Sums& total, float lower, float upper)
@@ -48,7 +47,7 @@ class SplitFinder {
     const int32_t* count = sums.plane[N];
     for (int missing_left = 1; missing_left >= (count[0] == 0); --missing_left) {
       Sums without = {};
-      for (int p = 0; p < Stats::kPlanes && !missing_left; ++p) without.of[p] = sums.plane[p][0];
+      for (int p = 0; p < Sums::kPlanes && !missing_left; ++p) without.of[p] = sums.plane[p][0];
       int cut = Scan(sums, without, n_bins, direction, 0, column);
       if (cut < 0) continue;
       int last = cut;  // empty bins between the sides are shared evenly
@@ -59,47 +58,59 @@ class SplitFinder {
     }
   }
 
-  void TryCategorical(int column, const Cumulative& sums, int n_bins) {
+  void TryCategorical(int column, const Cumulative& sums, int64_t n_bins) {
     Cumulative levels;  // not running sums
-    for (int p = 0; p < Stats::kPlanes; ++p) {
+    for (int p = 0; p < Sums::kPlanes; ++p) {
       levels.plane[p][0] = sums.plane[p][0];
-      for (int b = 1; b < n_bins; ++b) levels.plane[p][b] = sums.plane[p][b] - sums.plane[p][b - 1];
+      for (int64_t b = 1; b < n_bins; ++b) levels.plane[p][b] = sums.plane[p][b] - sums.plane[p][b - 1];
     }
     float mean[S], key[kBins], spread[kBins];
     for (int s = 0; s < S; ++s) mean[s] = total_.of[s] / std::max<float>(total_.of[H], 1);
+    const float smoothing = rules_.category_smoothing;
     int present = 0;
-    for (int b = 0; b < n_bins; ++b) {
+    for (int64_t b = 0; b < n_bins; ++b) {
       const float h = levels.plane[H][b];
       float squares = 0;
       for (int s = 0; s < S; ++s) squares += Square(levels.plane[s][b] - h * mean[s]);
-      key[b] = (levels.plane[0][b] - h * mean[0]) / (h + rules_.category_smoothing);
+      key[b] = (levels.plane[0][b] - h * mean[0]) / (h + smoothing);
       spread[b] = squares / std::max(h, 1e-6f);
       present += levels.plane[N][b] > 0;
     }
-    const float cost = rules_.level_cost * std::max(present - 2, 0);
-    // No split gains more than one leaf a level would, which spares most columns the sort.
-    float lanes[8] = {}, most = 0;
-    for (int b = 0; b < n_bins; b += 8) {
-      for (int i = 0; i < 8; ++i) lanes[i] += spread[b + i];
+    typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+    Eight spreads = {}, lows = {}, highs = {};
+    for (int64_t b = 0; b < n_bins; b += 8) {
+      const Eight keys = *reinterpret_cast<const Eight*>(key + b);
+      spreads += *reinterpret_cast<const Eight*>(spread + b);
+      lows = keys < lows ? keys : lows;
+      highs = keys > highs ? keys : highs;
     }
-    for (float lane : lanes) most += lane;
+    float most = 0, low = 0, high = 0;
+    for (int i = 0; i < 8; ++i) most += spreads[i], low = std::min(low, lows[i]), high = std::max(high, highs[i]);
+    const float cost = rules_.level_cost * std::max(present - 2, 0);
+    // No split gains more than one leaf a level would, which spares most columns the rest.
     if (!rules_.bounded && 1.001f * most - cost <= best.gain) return;
 
-    uint64_t order[kBins];
-    for (int b = 0, i = 0; b < n_bins; ++b) {
-      if (levels.plane[N][b] > 0) order[i++] = uint64_t{Ordered(key[b])} << 8 | b;
+    int32_t bucket[kBins];
+    const float per_key = kBuckets / (high - low);
+    for (int64_t b = 0; b < n_bins; ++b) {
+      const float place = (key[b] - low) * per_key;
+      bucket[b] = static_cast<int32_t>(place > 0 ? std::min<float>(place, kBuckets - 1) : 0);
     }
-    std::sort(order, order + present);
-    Cumulative sorted;
-    const int padded = (present + 7) / 8 * 8;
-    for (int p = 0; p < Stats::kPlanes; ++p) {
-      int32_t sum = 0;
-      for (int i = 0; i < padded; ++i) sorted.plane[p][i] = sum += i < present ? levels.plane[p][order[i] & 255] : 0;
+    uint8_t listed[kBins + 1];
+    for (int64_t b = 0, i = 0; b < n_bins; ++b) listed[i] = b, i += levels.plane[N][b] > 0;
+    Sums buckets[kBuckets] = {}, running = {};
+    for (int i = 0; i < present; ++i) {
+      for (int p = 0; p < Sums::kPlanes; ++p) buckets[bucket[listed[i]]].of[p] += levels.plane[p][listed[i]];
     }
-    const int cut = Scan(sorted, Sums{}, padded, 0, cost, column);
+    Cumulative ordered;
+    for (int i = 0; i < kBuckets; ++i) {
+      running.template Add<1>(buckets[i]);
+      for (int p = 0; p < Sums::kPlanes; ++p) ordered.plane[p][i] = running.of[p];
+    }
+    const int cut = Scan(ordered, Sums{}, kBuckets, 0, cost, column);
     if (cut < 0) return;
     std::memset(best.left_bins, LeftIsLarger() ? 255 : 0, sizeof best.left_bins);
-    for (int i = 0; i < present; ++i) best.Send(order[i] & 255, i <= cut);
+    for (int i = 0; i < present; ++i) best.Send(listed[i], bucket[listed[i]] <= cut);
   }
 
   Split<S> best;
@@ -112,18 +123,17 @@ class SplitFinder {
     std::memcpy(&bits, &x, sizeof bits);
     return bits;
   }
-  static uint32_t Ordered(float x) { return Bits(x + 0.0f) ^ (x < 0 ? 0xFFFFFFFFu : 0x80000000u); }
   bool LeftIsLarger() const { return best.left.of[N] >= total_.of[N] - best.left.of[N]; }
 
   // Scores every cut. If one beats `best`, records it there, all but its bins, and returns it; else returns -1.
-  int Scan(const Cumulative& sums, const Sums without, int n_bins, int direction, float cost, int column) {
+  int Scan(const Cumulative& sums, const Sums without, int64_t n_bins, int direction, float cost, int column) {
     alignas(64) int32_t score[kBins];  // float bits: positive floats order like integers, and that vectorizes
     const Sums total = total_;
     const float lambda = rules_.lambda;
     const int32_t min_rows = rules_.min_rows;
     int32_t top = 0;
     auto score_all = [&](auto score_of) {
-      for (int b = 0; b < n_bins; ++b) {
+      for (int64_t b = 0; b < n_bins; ++b) {
         const int32_t rows = sums.plane[N][b] - without.of[N], h = sums.plane[H][b] - without.of[H];
         const bool allowed = (std::min(rows, total.of[N] - rows) >= min_rows) & (std::min(h, total.of[H] - h) > 0);
         score[b] = Bits(score_of(b, h + lambda, (total.of[H] - h) + lambda)) & -int32_t{allowed};
@@ -131,13 +141,13 @@ class SplitFinder {
       }
     };
     if (rules_.bounded) {
-      score_all([&](int b, float left, float right) {
+      score_all([&](int64_t b, float left, float right) {
         const int32_t g = sums.plane[0][b] - without.of[0], other = total.of[0] - g;
         const float low = Value(g, left), high = Value(other, right);
         return direction * (high - low) >= 0 ? Benefit(g, left, low) + Benefit(other, right, high) : 0.0f;
       });
     } else {
-      score_all([&](int b, float left, float right) {
+      score_all([&](int64_t b, float left, float right) {
         const float inverse = 1 / (left * right);
         float sum = 0;
         for (int s = 0; s < S; ++s) {
@@ -155,7 +165,7 @@ class SplitFinder {
     const int cut = std::find(score, score + n_bins, top) - score;
     best.gain = gain;
     best.column = column;
-    for (int p = 0; p < Stats::kPlanes; ++p) best.left.of[p] = sums.plane[p][cut] - without.of[p];
+    for (int p = 0; p < Sums::kPlanes; ++p) best.left.of[p] = sums.plane[p][cut] - without.of[p];
     return cut;
   }
 

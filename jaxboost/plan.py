@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,24 @@ from jaxboost import limits
 from jaxboost.config import Config
 from jaxboost.data.binner import Binner
 from jaxboost.data.dataset import FIRST_EVAL, Dataset
+from jaxboost.data.features import LEVELS_PER_COLUMN
 from jaxboost.kernels.interface import GrowSettings, TreeShape
 from jaxboost.objective.solvers import Solver, get_solver
 from jaxboost.tracing import Traced, trace
 
+_COLUMNS_AT_ONCE = 4
 _CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut
+
+
+class Turns(NamedTuple):
+    """A feature with many levels spans many columns. One tree can use only a few, so they take turns."""
+
+    place: Any  # (columns,) among its feature's columns
+    span: Any  # the number of those
+
+    def due(self, round: Array) -> Array:
+        at_once = jnp.maximum(self.span // 4, _COLUMNS_AT_ONCE)
+        return (self.place - round * at_once) % self.span < at_once
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +43,7 @@ class Plan:
     grow: GrowSettings
     monotone: Array | None  # (K, columns)
     groups: Array  # (groups, columns)
+    turns: Turns | None
     shape: TreeShape
     solver: Solver = field(metadata={"static": True})
     n_trees: int = field(metadata={"static": True})  # in a round
@@ -72,6 +86,7 @@ def make_plan(config: Config, data: Dataset, n_outputs: int) -> Plan:
         grow=GrowSettings(*map(number, GrowSettings._fields)),
         monotone=None if monotone is None else jnp.asarray(monotone),
         groups=jnp.asarray(_interaction_groups(config.interaction_constraints, binner)),
+        turns=_turns(binner),
         shape=_tree_shape(config, len(data.rows.weight), len(binner.source)),
         solver=get_solver(config.leaf_solver, config.leaf_steps),
         n_trees=1 if shared else n_outputs,
@@ -91,6 +106,12 @@ def _tree_shape(config: Config, n_rows: int, n_columns: int) -> TreeShape:
     advice = "Lower max_depth or max_leaves."
     limits.require("Leaves times binned columns", leaves * n_columns, limits.MAX_HISTOGRAM_CELLS, advice)
     return TreeShape(leaves, depth, best_first=config.max_leaves is not None)
+
+
+def _turns(binner: Binner) -> Turns | None:
+    span = np.bincount(binner.source)[binner.source].astype(np.int32)
+    place = (binner.first_level // LEVELS_PER_COLUMN).astype(np.int32)
+    return Turns(place, span) if span.max() > _COLUMNS_AT_ONCE else None
 
 
 def _monotone(given: Any, binner: Binner, n_outputs: int) -> np.ndarray | None:

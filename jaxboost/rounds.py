@@ -9,6 +9,7 @@ from jax import Array
 from jaxboost.data.dataset import TRAIN, Rows
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
 from jaxboost.kernels.interface import Growth, Structure
+from jaxboost.objective.batching import computed_once
 from jaxboost.objective.binding import Hooks
 from jaxboost.objective.curvature import safe_curvature
 from jaxboost.objective.derivatives import Objective
@@ -96,7 +97,7 @@ def begin(problem: Problem) -> tuple[Array, Carry]:
             new if own else old for new, old, own in zip(fitted, state[1], hooks.learned, strict=True)
         )
 
-    if hooks.start is not None:
+    if hooks.start is not None and rows.offset is None:
         constant = hooks.start(parameters, rows.y, rows.training_weight)
     elif hooks.adapt is None:
         constant, parameters = refine(0, (constant, parameters))
@@ -112,7 +113,7 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     whole = training_objective(problem, _adapted(problem, carry.parameters, carry.raw, carry.round))
     objective, raw = _sampled(problem, whole, carry.round), _blurred(problem, carry)
 
-    gradient = objective.gradient(raw)
+    gradient = computed_once(objective.gradient(raw))
     if plan.solver is SOLVERS["shared_step"]:
         curvature, trusted = jnp.broadcast_to(objective.weight[None], raw.shape), jnp.zeros(len(raw), bool)
     else:
@@ -166,6 +167,10 @@ def _grow(problem: Problem, gradient: Array, curvature: Array, active: Array, ro
     plan, kernels = problem.plan, problem.objective.kernels
     targets = split_targets(kernels, gradient, curvature, plan.n_trees, _seed(problem, round, _SKETCH))
     seeds = hash_bits(_seed(problem, round, _TREES), jnp.arange(plan.n_trees))
-    return grow(
-        kernels, problem.rows.table, Growth(*targets, active, plan.monotone, plan.groups, plan.grow, seeds), plan.shape
-    )
+    growth = Growth(targets.gradient, targets.curvature, active, plan.monotone, plan.groups, plan.grow, seeds)
+    table = problem.rows.table
+    if plan.turns is not None:
+        table = table._replace(n_bins=jnp.where(plan.turns.due(round), table.n_bins, 1))
+    trees, leaf = grow(kernels, table, growth, plan.shape)
+    gain = jnp.minimum(trees.gain * targets.gain_unit[:, None], jnp.finfo(jnp.float32).max)
+    return trees._replace(gain=gain.astype(jnp.float32)), leaf

@@ -177,7 +177,12 @@ def _fit_categories(column: Labels, rows: np.ndarray | slice) -> CategoryFeature
     for level, count in zip(column.levels, frequencies, strict=True):
         if count:
             counts[level] = counts.get(level, 0) + count
-    if not column.declared:
+    return fit_categories(counts, column.declared)
+
+
+def fit_categories(counts: dict[Any, int], declared: bool) -> CategoryFeature:
+    """Choose categories from the number of rows that have each level."""
+    if not declared:
         _refuse_numbers_as_text([level for level in counts if level is not None])
     if len(counts) > LEVELS_PER_COLUMN:
         counts = {level: count for level, count in counts.items() if count > 1}  # a lone row teaches nothing

@@ -24,7 +24,7 @@ def write_archive(path: str | os.PathLike[str], header: dict[str, Any], arrays: 
     size = len(text) + sum(array.nbytes + 128 for array in arrays.values())
     limits.require("Bytes in the file", size, limits.MAX_MODEL_BYTES)
     target = Path(path).resolve()
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "xb") as file:
             with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:

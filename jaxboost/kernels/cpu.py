@@ -55,7 +55,7 @@ class CpuKernels(Kernels):
         ]
         *structure, leaf, _ = jax.ffi.ffi_call("jaxboost_grow", results, vmap_method="sequential")(
             table.bins,
-            table.columns,
+            jnp.zeros((0, 0), jnp.uint8) if table.columns is None else table.columns,
             growth.gradient,
             growth.curvature,
             growth.active,

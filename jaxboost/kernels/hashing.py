@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 
 def hash_bits(seed: ArrayLike, index: ArrayLike) -> Array:
-    """32 well-mixed bits for each index, equal to `Hash` in csrc/histogram.h."""
+    """32 well-mixed bits for each index, equal to `Hash` in csrc/hash.h."""
     x = jnp.asarray(seed).astype(jnp.uint32) + jnp.asarray(index).astype(jnp.uint32) * np.uint32(0x9E3779B9)
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

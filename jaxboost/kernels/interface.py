@@ -4,7 +4,7 @@ Per-row arrays keep rows on their last axis, where vector instructions want them
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -17,7 +17,7 @@ class Table(NamedTuple):
     """Binned features. Histograms read whole rows and partitioning reads one column, so both layouts are kept."""
 
     bins: Array  # (rows, columns) uint8
-    columns: Array  # (columns, rows) uint8
+    columns: Any  # (columns, rows) uint8, or None to save memory on a CPU
     n_bins: Array  # (columns,) int32; 1 for a column that cannot split
     categorical: Array | None  # (columns,) bool
 

@@ -1,6 +1,7 @@
 """Tracing a user's loss for a set of rows, and explaining what is wrong when that fails."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxboost.data.dataset import Dataset, Rows
 from jaxboost.kernels import Kernels
+from jaxboost.objective.batching import without_indexing
 from jaxboost.objective.derivatives import BatchObjective, GroupObjective, Objective, RowObjective
 from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, learned_mask, loss_name, loss_parameters, overrides
 from jaxboost.tracing import Traced, trace
@@ -105,6 +107,8 @@ def bind(loss: Loss, rows: Rows, n_outputs: int, kernels: Kernels, *, derivative
 
     with _explained(loss, n_outputs):
         function, straight = traced(_one_number), True
+        if kind is RowObjective and n_outputs > 1:
+            function = trace(functools.partial(without_indexing, function), parameters, *example)
         own_curvature = traced(_curvature) if derivatives and overrides(loss, "curvature") else None
         if derivatives:
             one = trace(of_parameters(_one_number), parameters, *example) if kind is GroupObjective else function

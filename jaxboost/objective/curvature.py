@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.objective.batching import computed_once
 from jaxboost.objective.derivatives import Objective
 
 
@@ -16,7 +17,7 @@ def safe_curvature(objective: Objective, raw: Array, gradient: Array, seed: Arra
     weight = jnp.broadcast_to(objective.weight[None], raw.shape)
     if objective.straight and objective.own_curvature is None:
         return weight, jnp.zeros(len(raw), bool)
-    curvature = objective.curvature(raw, seed)
+    curvature = computed_once(objective.curvature(raw, seed))
     curved = (curvature > 0) & (curvature < jnp.inf)
     trusted = jnp.where(curved, 1, jnp.where(gradient != 0, -49, 0)).astype(jnp.float32).sum(1) > 0
     return jnp.where(trusted[:, None], jnp.where(curved, curvature, 0), weight), trusted

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_uniform
+from jaxboost.objective.batching import over_rows
 from jaxboost.tracing import Traced
 
 EXACT_DIAGONAL_OUTPUTS = 32  # past this, the K passes of an exact diagonal give way to random probes
@@ -96,7 +97,7 @@ class RowObjective(Objective):
         return False
 
     def _each_row(self, function: Any, raw: Array) -> Array:
-        return jax.vmap(function, (1, 0), -1)(raw, self.y)
+        return over_rows(function, raw, self.y)
 
     def _loss(self, raw: Array, y: Any) -> Array:
         return self.function(self.parameters, raw, y)

@@ -83,7 +83,7 @@ class Loss:
         return self
 
     def start(self, y: Any, weight: Array) -> Any:
-        """The score to start from, given all rows. By default it is found by minimising the loss."""
+        """The score to start from, given all rows. By default, or with an offset, it is found by minimising the loss."""
         raise NotImplementedError
 
     def curvature(self, raw: Array, y: Any) -> Array:

@@ -27,7 +27,7 @@ def line_search(
     slope_at_zero: Array,
     first: ArrayLike,
     tolerance: ArrayLike,
-    passes: ArrayLike = MOST_PASSES,
+    slack: ArrayLike = 0,
     capped: ArrayLike = False,
 ) -> Bracket:
     """Find the first step at which each entry of `slope(step)` stops being negative.
@@ -37,12 +37,11 @@ def line_search(
         slope_at_zero: Where this is not negative, the answer is 0.
         first: The step to try first. It may be wrong by many orders of magnitude.
         tolerance: A search ends when its slope, or its bracket, has shrunk to this share.
-        passes: After this many, only searches with nothing to interpolate between go on.
+        slack: The searches along the last axis all end once what they could still gain is this share of their gain.
         capped: Searches that may not go beyond `first`. If they are still descending there, `high` stays infinite.
     """
     descends = slope_at_zero < 0
     zero, tolerance = jnp.zeros_like(slope_at_zero), jnp.asarray(tolerance, slope_at_zero.dtype)
-    first = zero + first
 
     def advance(state: tuple[Array, Bracket]) -> tuple[Array, Bracket]:
         count, old = state
@@ -50,29 +49,31 @@ def line_search(
         under = (found < 0) | (capped & (count == 0) & (found < 1e-3))
         low, low_slope = jnp.where(under, old.step, old.low), jnp.where(under, found, old.low_slope)
         high, high_slope = jnp.where(under, old.high, old.step), jnp.where(under, old.high_slope, found)
-        open_ended, width = jnp.isinf(high), high - low
+        open_ended, width, rise = jnp.isinf(high), high - low, high_slope - low_slope
 
         # A slope near zero on the far side may be the tail of a bounded loss, so only the near side can end a search.
-        done = (under & (found >= -tolerance)) | (open_ended & capped)
-        done |= ~open_ended & (width <= tolerance * jnp.maximum(high, 0.1 * first * (passes < MOST_PASSES)))
-        done |= (count + 1 >= passes) & (width <= jnp.maximum(low, first))
+        done = old.done | (under & (found >= -tolerance)) | jnp.where(open_ended, capped, width <= tolerance * high)
+        if zero.ndim:
+            steepest = jnp.where(
+                high_slope > 0, jnp.maximum(high_slope, -low_slope), jnp.where(high_slope == 0, 1, jnp.inf)
+            )
+            at_stake = jnp.where(done, 0, jnp.where(open_ended, 4 * low * -low_slope, width * steepest))
+            gained = jnp.where(old.done, old.step, low)
+            done |= (jnp.where(descends, (at_stake - slack * gained) * -slope_at_zero, 0)).sum(-1, keepdims=True) < 0
 
-        rise = high_slope - low_slope
-        smooth = (high_slope > 0) & (high_slope < 8 * -low_slope) | (high_slope > 0) & (low > 0) & done
-        answer = jnp.where(smooth, low - width * low_slope / rise, jnp.where(high_slope == 0, low + width / 2, low))
-        aimed = low + width * (-tolerance / 2 - low_slope) / rise
+        crossing = jnp.where(high_slope > 0, low - width * low_slope / rise, low)
+        answer = jnp.where(open_ended | (under & (high_slope < 1e-3)), low, crossing)
         halved = jnp.abs(found) < jnp.abs(jnp.where(under, old.low_slope, old.high_slope)) / 2
-        stalled = ~(halved | (width < (old.high - old.low) / 2))
+        trust_secant = (high_slope > 0) & (high_slope < 1e3) & (halved | (width < (old.high - old.low) / 2))
+        middle = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), low + width / 2)
+        inside = jnp.where(trust_secant, crossing - width * tolerance / 2 / rise, jnp.where(low == 0, high / 4, middle))
         far = low * jnp.exp2(jnp.minimum(1 + count * count / 2, 16)).astype(low.dtype)
-        middle = jnp.where(
-            low == 0, high / 4, jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), low + width / 2)
+        new = Bracket(
+            jnp.where(done, answer, jnp.where(open_ended, far, inside)), low, high, low_slope, high_slope, done
         )
-        inside = jnp.where((high_slope > 0) & (high_slope < 1e3) & ~stalled, aimed, middle)
-        step = jnp.where(done, jnp.where(open_ended, low, answer), jnp.where(open_ended, far, inside))
-        new = Bracket(step, low, high, low_slope, high_slope, done)
         return count + 1, jax.tree.map(lambda kept, changed: jnp.where(old.done, kept, changed), old, new)
 
-    start = Bracket(jnp.where(descends, first, 0), zero, zero + jnp.inf, zero - 1, zero + jnp.inf, ~descends)
+    start = Bracket(jnp.where(descends, first + zero, 0), zero, zero + jnp.inf, zero - 1, zero + jnp.inf, ~descends)
     _, end = jax.lax.while_loop(lambda s: (s[0] < MOST_PASSES) & ~s[1].done.all(), advance, (jnp.int32(0), start))
     return end._replace(step=jnp.where(end.done, end.step, end.low))
 

@@ -13,6 +13,8 @@ from jax import Array
 from jaxboost.kernels.interface import MISSING_BIN, N_BINS
 from jaxboost.trees.statistics import COUNT, CURVATURE
 
+_BUCKETS = 64
+
 
 class Rules(NamedTuple):
     """One tree's settings, in fixed-point units."""
@@ -64,14 +66,14 @@ def _gains(left: Array, total: Array, rules: Rules, bounds: Array) -> Array:
     return jnp.where(allowed, gain, -jnp.inf)
 
 
-def _level_order(histogram: Array, total: Array, rules: Rules) -> Array:
-    """Each column's bins in scanning order: categories by their smoothed gradient, absent ones last."""
+def _buckets(histogram: Array, total: Array, rules: Rules) -> Array:
+    """Categories are cut in the order of their smoothed gradient, which is rounded to save sorting them."""
     curvature = _real(histogram[CURVATURE])
     mean = _real(total[0]) / jnp.maximum(_real(total[CURVATURE]), 1)
     key = (_real(histogram[0]) - curvature * mean) / (curvature + rules.category_smoothing)
-    key = jnp.where(histogram[COUNT] > 0, key, jnp.inf)
-    assert rules.categorical is not None
-    return jnp.argsort(jnp.where(rules.categorical[:, None], key, 0), axis=1, stable=True)
+    low, high = key.min(1, keepdims=True, initial=0), key.max(1, keepdims=True, initial=0)
+    place = (key - low) * (_BUCKETS / (high - low))
+    return jnp.where(place > 0, jnp.minimum(place, _BUCKETS - 1), 0).astype(jnp.int32)
 
 
 def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, rules: Rules) -> Split:
@@ -80,8 +82,8 @@ def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, ru
     present, bins = histogram[COUNT] > 0, jnp.arange(N_BINS)
     categorical = jnp.zeros(len(allowed), bool) if rules.categorical is None else rules.categorical
     if rules.categorical is not None:
-        order = _level_order(histogram, total, rules)
-        histogram = jnp.take_along_axis(histogram, order[None], axis=2)
+        order = jnp.where(categorical[:, None], _buckets(histogram, total, rules), bins[None])
+        histogram = jnp.zeros_like(histogram).at[:, jnp.arange(len(order))[:, None], order].add(histogram)
 
     # The first N_BINS cuts send missing values left, and the rest send them right.
     running = jnp.cumsum(histogram, axis=2)
@@ -100,8 +102,8 @@ def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, ru
     missing_left = jnp.where(present[column, MISSING_BIN], choice < N_BINS, larger_left)
     goes_left = jnp.where(bins == MISSING_BIN, missing_left, bins <= (cut + last) // 2)
     if rules.categorical is not None:
-        chosen = jnp.zeros(N_BINS, bool).at[order[column]].set(bins <= cut)
-        goes_left = jnp.where(categorical[column], jnp.where(present[column], chosen, larger_left), goes_left)
+        by_level = jnp.where(present[column], order[column] <= cut, larger_left)
+        goes_left = jnp.where(categorical[column], by_level, goes_left)
 
     weight = _real(total[CURVATURE]) + rules.ridge
     squares = ((_real(total[:CURVATURE]) / weight) ** 2).sum()

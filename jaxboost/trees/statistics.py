@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,16 +19,22 @@ class Statistics(NamedTuple):
     gain_unit: Array  # converts a gain back to the gradients' units
 
 
-def _scale(total: Array) -> Array:
-    """The power of two that brings `total` into [2^29, 2^30), so that no sum of rows overflows an int32."""
-    return jnp.ldexp(jnp.float32(1), jnp.clip(30 - jnp.frexp(total)[1], -126, 126))
+def _scale(size: Array, largest: Array, n_rows: Array) -> Array:
+    """A power of two that gives the mean row about 9 bits, or more in small data.
+
+    No sum of rows then passes 2^30, and no single row 2^22, so that thousands add up in a field of a packed integer.
+    """
+    total_bits = jnp.clip(jnp.frexp(n_rows.astype(jnp.float32))[1] + 9, 25, 30)
+    exponent = jnp.minimum(total_bits - jnp.frexp(size)[1], 22 - jnp.frexp(largest)[1])
+    return jax.lax.bitcast_convert_type((jnp.clip(exponent, -126, 126) + 127) << 23, jnp.float32)
 
 
 def quantize(kernels: Kernels, gradient: Array, curvature: Array, active: Array, seed: Array) -> Statistics:
     """Round each value up with the probability of its fraction, which keeps sums unbiased."""
-    bits = hash_bits(seed, jnp.arange(len(active)))
+    bits, n_rows = hash_bits(seed, jnp.arange(len(active))), active.sum(dtype=jnp.int32)
     gradient_size, curvature_size = kernels.row_sums(jnp.abs(gradient)).max(), kernels.row_sums(curvature)
-    gradient_scale, curvature_scale = _scale(gradient_size), _scale(curvature_size)
+    gradient_scale = _scale(gradient_size, jnp.abs(gradient).max(), n_rows)
+    curvature_scale = _scale(curvature_size, curvature.max(), n_rows)
 
     def fixed(scaled: Array, random16: Array) -> Array:
         rounded = jnp.floor(scaled + random16.astype(jnp.float32) / 65536)

@@ -3,11 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxboost.objective.search import MOST_PASSES
 from jaxboost.objective.solvers.leaves import Leaves
 
 _TOLERANCE = 0.05  # the value is about to be multiplied by the learning rate, so it need not be exact
-_PASSES = 6
+_SLACK = 0.5
 
 
 def auto(leaves: Leaves) -> Array:
@@ -16,6 +15,6 @@ def auto(leaves: Leaves) -> Array:
     trusted, opening = leaves.trusted[:, None], (leaves.reach == 0).all()
     first = jnp.where(trusted, jnp.clip(leaves.rate.max(), 1 / 3, 1), leaves.first_step(direction))
     # The first round has no earlier one to give it a scale. Solving it closely keeps the loss's units out of the model.
-    tolerance, passes = jnp.where(opening, 1e-5, _TOLERANCE), jnp.where(opening, MOST_PASSES, _PASSES)
-    found = leaves.search(direction, first, tolerance, passes=passes, capped=trusted, outputs_together=coupled)
+    tolerance, slack = jnp.where(opening, 1e-5, _TOLERANCE), jnp.where(opening, 0, _SLACK)
+    found = leaves.search(direction, first, tolerance, slack=slack, capped=trusted, outputs_together=coupled)
     return jnp.where(trusted & jnp.isinf(found.high), direction, found.step * direction * leaves.shrinkage)

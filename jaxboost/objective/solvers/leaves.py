@@ -74,7 +74,7 @@ class Leaves(NamedTuple):
         first: Array,
         tolerance: ArrayLike,
         *,
-        passes: ArrayLike = search.MOST_PASSES,
+        slack: ArrayLike = 0,
         capped: ArrayLike = False,
         outputs_together: ArrayLike = False,
         leaves_together: bool = False,
@@ -94,7 +94,7 @@ class Leaves(NamedTuple):
         def slope(step: Array) -> Array:
             return pooled(leaves.slopes(step * direction))
 
-        return search.line_search(slope, pooled(leaves.gradient), first, tolerance, passes, capped)
+        return search.line_search(slope, pooled(leaves.gradient), first, tolerance, slack, capped)
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
