@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxboost import limits
 from jaxboost.data.columns import Columns, Numbers, as_floats, as_labels, open_table
@@ -149,9 +147,6 @@ class Binner:
 
     def transform(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Bin concrete rows into (rows, binned columns) uint8, comparing in each column's own precision."""
-        if isinstance(X, Encoded):
-            with jax.enable_x64():
-                return np.asarray(self.transform_traced(Encoded(jnp.asarray(X.values))))
         table = X if isinstance(X, Columns) else open_table(X)
         places = self._match(table)
         limits.require("Cells in X", table.n_rows * len(self.source), limits.MAX_CELLS, "Pass fewer rows at a time.")
@@ -175,50 +170,6 @@ class Binner:
                 else:
                     out[:, first] = bin_integers(feature.values(column), feature.edges)
         return out
-
-    def encode(self, X: Any) -> Encoded:
-        """A table as one float64 matrix. An unseen category gets the first code that no level has."""
-        table = open_table(X)
-        out = np.empty((table.n_rows, len(self.features)))
-        for index, (feature, place) in enumerate(zip(self.features, self._match(table), strict=True)):
-            with naming(table, place):
-                if isinstance(feature, CategoryFeature):
-                    codes = feature.codes(table.read(place))
-                    out[:, index] = np.where(codes < 0, len(feature.levels), codes)
-                else:
-                    out[:, index] = as_floats(feature.values(table.read(place)))
-        return Encoded(out)
-
-    def traced_values(self, X: Any) -> Array:
-        """The float matrix of a JAX array or an `Encoded` table."""
-        if not isinstance(X, Encoded):
-            if not all(isinstance(feature, NumberFeature) for feature in self.features):
-                raise ValueError(
-                    "This model has categories or times, which a JAX array cannot hold. "
-                    "Call model.encode(X) outside the transformed function, and pass its result in."
-                )
-            X = Encoded(X)
-        values = jnp.asarray(X.values)
-        if values.ndim != 2:
-            raise ValueError(
-                f"X must be 2-D, rows by features, but has shape {values.shape}. For one row, use x[None]."
-            )
-        self._check_width(values.shape[1])
-        return values.astype(jnp.promote_types(values.dtype, jnp.float32))
-
-    def transform_traced(self, X: Any) -> Array:
-        """Bin in JAX, following the dtype of `X`."""
-        values = jax.lax.stop_gradient(self.traced_values(X))
-        with np.errstate(over="ignore"):
-            edges = self.edges.astype(values.dtype)
-        edges = np.where(edges > self.edges, np.nextafter(edges, -np.inf), edges)  # keeps every comparison exact
-        below = jax.vmap(jnp.searchsorted, (0, 1), 1)(edges, values)
-        bins = jnp.where(jnp.isnan(values), 0, below + 1)
-        if self.categorical.any():
-            level = values[:, self.source] - self.first_level[None].astype(values.dtype) + 1
-            level = jnp.where((level >= 1) & (level < self.n_bins[None]), level, 0)
-            bins = jnp.where(self.categorical[None], level, bins[:, self.source])
-        return bins.astype(jnp.uint8)
 
 
 def position(key: int | str, names: Sequence[str] | None, n_features: int, argument: str) -> int:

@@ -1,0 +1,45 @@
+"""Trees as a data frame."""
+
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from jaxboost.inspection.splits import Splits
+from jaxboost.model import Model
+
+BACKENDS = "pandas", "polars", "pyarrow"
+
+
+def trees_to_dataframe(model: Model, backend: str) -> Any:
+    """See `Model.trees_to_dataframe`. docs/interpretation.md describes the columns."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}.")
+    nodes, splits, names = model.nodes, Splits.of(model), model.feature_names
+    root, is_split = nodes.roots[nodes.tree], nodes.is_split
+
+    def link(target: np.ndarray) -> np.ndarray:
+        return np.where(is_split, target - root, -1)
+
+    def of_splits(describe: Any, chosen: np.ndarray = is_split) -> list[Any]:
+        return [describe(node) if wanted else None for node, wanted in enumerate(chosen)]
+
+    columns = {
+        "round": nodes.tree // nodes.trees_per_round,
+        **({"output": nodes.first_output} if nodes.trees_per_round > 1 else {}),
+        "node": np.arange(len(nodes)) - root,
+        "depth": nodes.depth,
+        "parent": np.where(nodes.parent < 0, -1, nodes.parent - root),
+        "leaf": nodes.leaf,
+        "feature": of_splits(lambda node: names[splits.feature[node]]),
+        "condition": of_splits(splits.condition),
+        "threshold": np.where(is_split & ~splits.categorical, splits.threshold, np.nan),
+        "categories": of_splits(lambda node: list(map(str, splits.levels(node))), is_split & splits.categorical),
+        "yes": link(splits.yes),
+        "no": link(splits.no),
+        "missing": link(np.where(splits.missing_passes, splits.yes, splits.no)),
+        "gain": np.where(is_split, nodes.gain, np.nan),
+        "count": nodes.count,
+    }
+    values = {f"value_{k}" if nodes.outputs_per_tree > 1 else "value": each for k, each in enumerate(nodes.value.T)}
+    return nw.from_dict(columns | values, backend=backend).to_native()  # type: ignore[arg-type]

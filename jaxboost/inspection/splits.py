@@ -1,0 +1,98 @@
+"""What a split on bins means for the feature's own values."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data import encoding
+from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, TimeFeature
+from jaxboost.model import Model
+
+_LEVELS_SHOWN = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    """Every node's test, as arrays over `Model.nodes`. Entries for leaves mean nothing.
+
+    A row that passes goes to `yes`. On a number or a time, the test is `value <= edges[edge]`; an `edge` of -1 lets
+    every value pass, so that only missing ones fail. On a category, it is being among `levels(node)`, and unseen
+    levels always fail.
+    """
+
+    model: Model
+    feature: np.ndarray
+    categorical: np.ndarray
+    edge: np.ndarray
+    yes: np.ndarray
+    no: np.ndarray
+    missing_passes: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model) -> "Splits":
+        nodes, binner = model.nodes, model.binner
+        feature, categorical = binner.source[nodes.column], binner.categorical[nodes.column]
+        every, n_values = np.arange(len(nodes)), binner.n_bins[nodes.column] - 1
+        bits = np.unpackbits(nodes.left_bins, axis=1, bitorder="little").view(bool)
+        values_left = bits[:, 1:] & (np.arange(LEVELS_PER_COLUMN) < n_values[:, None])
+        n_left = values_left.sum(1)
+        if (nodes.is_split & ~categorical & (values_left[:, 1:] > values_left[:, :-1]).any(1)).any():
+            raise ValueError("The model is damaged: a split on a number is not a threshold.")
+        yes_is_right = np.where(categorical, bits[:, 0], n_left == 0)
+
+        missing_bin = np.zeros(len(binner.source), np.intp)
+        for index, each in enumerate(binner.features):
+            if isinstance(each, CategoryFeature) and None in each.levels:
+                extra, place = divmod(each.levels.index(None), LEVELS_PER_COLUMN)
+                missing_bin[np.searchsorted(binner.source, index) + extra] = place + 1
+        missing_passes = bits[every, missing_bin[nodes.column]] != yes_is_right
+        edge = np.where(categorical | (n_left == n_values), -1, n_left - 1)
+        return cls(
+            model, feature, categorical, edge, nodes.left + yes_is_right, nodes.left + ~yes_is_right, missing_passes
+        )
+
+    @functools.cached_property
+    def threshold(self) -> np.ndarray:
+        """The greatest value that passes, in float64."""
+        return np.where(self.edge < 0, np.inf, self.model.binner.edges[self.feature, self.edge])
+
+    def positions(self, node: int) -> np.ndarray:
+        """Where the levels that pass a categorical test are among the feature's levels. Missing may be one."""
+        binner, column = self.model.binner, self.model.nodes.column[node]
+        bits = np.unpackbits(self.model.nodes.left_bins[node], bitorder="little")[: binner.n_bins[column]]
+        positions = np.flatnonzero(bits[1:] != bits[0]) + binner.first_level[column]
+        return positions[positions < len(self._feature(node).levels)]
+
+    def levels(self, node: int) -> list[Any]:
+        """The levels that pass a categorical test, the most frequent first."""
+        levels = self._feature(node).levels
+        return [levels[position] for position in self.positions(node) if levels[position] is not None]
+
+    def condition(self, node: int) -> str:
+        """The test in words, without the feature's name."""
+        feature, missing = self._feature(node), " or missing" * bool(self.missing_passes[node])
+        if self.categorical[node]:
+            levels = list(map(str, self.levels(node)))
+            if missing and not levels:
+                return "is missing"
+            more = f", and {len(levels) - _LEVELS_SHOWN} more" * (len(levels) > _LEVELS_SHOWN)
+            return f"in {{{', '.join(levels[:_LEVELS_SHOWN])}{more}}}{missing}"
+        if self.edge[node] < 0:
+            return "is anything" if missing else "is not missing"
+        edge = feature.edges[self.edge[node]]
+        if isinstance(feature, TimeFeature):
+            return f"≤ {encoding.time_text(feature, edge)}{missing}"
+        return f"≤ {_shortest(feature.edges, self.edge[node]) if isinstance(edge, float) else edge}{missing}"
+
+    def _feature(self, node: int) -> Any:
+        return self.model.binner.features[self.feature[node]]
+
+
+def _shortest(edges: np.ndarray, index: int) -> str:
+    """An edge in five digits, or in as many more as tell it well from its neighbours."""
+    edge, around = float(edges[index]), edges[max(index - 1, 0) : index + 2]
+    slack = np.diff(around / 10).min(initial=np.inf)
+    texts = (f"{edge:.{digits}g}" for digits in range(5, 18))
+    return next((text for text in texts if abs(float(text) - edge) <= slack), str(edge))

@@ -1,0 +1,198 @@
+"""Building an ONNX graph, and translating an inverse link into it from its JAX trace.
+
+The link is traced for one row. In the graph every value has one more axis in front: the rows, or 1 for a constant.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from jax.extend.core import Literal
+from onnx import helper, numpy_helper
+
+from jaxboost.io.exporting import WITHOUT_LINK
+
+_ELEMENTWISE = {
+    "abs": "Abs", "add": "Add", "add_any": "Add", "and": "And", "ceil": "Ceil", "copy": "Identity", "cos": "Cos",
+    "div": "Div", "eq": "Equal", "exp": "Exp", "floor": "Floor", "ge": "GreaterOrEqual", "gt": "Greater",
+    "le": "LessOrEqual", "log": "Log", "lt": "Less", "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg",
+    "not": "Not", "or": "Or", "pow": "Pow", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt", "stop_gradient": "Identity",
+    "sub": "Sub", "tanh": "Tanh", "erf": "Erf",
+}  # fmt: skip
+_REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+Value = str | np.ndarray  # the name of a tensor in the graph, or a constant
+Result = tuple[str, tuple[int, ...], np.dtype]  # a tensor, the shape of one row of it, and its type
+
+
+class Graph:
+    """Operators and constants in the making. Every float in it has one `dtype`."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """Add an operator on tensors, given by name, and constants. Returns its result's name."""
+        name = f"{operator}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, list(map(self._named, inputs)), [name], **attributes))
+        return name
+
+    def reshape(self, value: str, shape: Sequence[int]) -> str:
+        """Give each row this shape."""
+        return self.add("Reshape", value, [0, *shape])
+
+    def describe(self, name: str, shape: Sequence[int], dtype: Any = None) -> onnx.ValueInfoProto:
+        """Declare an input or output whose rows have this shape."""
+        return helper.make_tensor_value_info(name, self._code(dtype or self.dtype), ["rows", *shape])
+
+    def translate(self, link: Callable[[Any], Any], raw: str, shape: Sequence[int], name: str) -> dict[str, Result]:
+        """Apply `link` to each row of `raw`. A part of a dict or tuple is named `name`, "_", and its key."""
+        self._raw = raw
+        with jax.enable_x64():
+            closed, returned = jax.make_jaxpr(link, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float64))
+            values = self._call(closed, [raw])
+        results = {}
+        for (path, kind), value in zip(jax.tree.leaves_with_path(returned), values, strict=True):
+            full = "_".join([name, *re.findall(r"\w+", jax.tree_util.keystr(path))])
+            full += f"_{len(results)}" * (full in results)
+            results[full] = self._for_every_row(value, kind.shape), kind.shape, self._type(kind.dtype)
+        return results
+
+    def _type(self, dtype: Any) -> np.dtype:
+        return self.dtype if np.dtype(dtype).kind == "f" else np.dtype(dtype)
+
+    def _code(self, dtype: Any) -> int:
+        return helper.np_dtype_to_tensor_dtype(self._type(dtype))
+
+    def _named(self, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        self.constants.append(numpy_helper.from_array(array.astype(self._type(array.dtype)), f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def _for_every_row(self, value: Value, shape: Sequence[int]) -> str:
+        if isinstance(value, str):
+            return value
+        sizes = self.add("Concat", self.add("Shape", self._raw, end=1), np.array(shape, np.int64), axis=0)
+        return self.add("Expand", value[None], sizes)
+
+    def _call(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr = closed.jaxpr
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(np.asarray, closed.consts), *arguments], strict=True))
+
+        def read(atom: Any) -> Value:
+            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+
+        for step in jaxpr.eqns:
+            inputs, name = list(map(read, step.invars)), step.primitive.name
+            if name in _CALLS:
+                results = self._call(step.params[_CALLS[name]], inputs)
+            elif not any(isinstance(value, str) for value in inputs):
+                results = list(map(np.asarray, jax.tree.leaves(step.primitive.bind(*inputs, **step.params))))
+            else:
+                results = self._operation(step, inputs)
+            known.update(zip(step.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _operation(self, step: Any, inputs: list[Value]) -> list[Value]:
+        shapes = [atom.aval.shape for atom in step.invars]
+        if step.primitive.name in ("split", "unstack"):
+            axis, x = step.params["axis"], inputs[0]
+            ends = np.cumsum(step.params.get("sizes", [1] * shapes[0][axis])).tolist()
+            pieces = (self.add("Slice", x, [a], [b], [axis + 1]) for a, b in zip([0, *ends], ends, strict=False))
+            return [self.reshape(piece, out.aval.shape) for piece, out in zip(pieces, step.outvars, strict=True)]
+        result = self._rearrangement(step, inputs, shapes) or self._arithmetic(step, inputs, shapes)
+        if result is None:
+            raise ValueError(
+                f"The loss's inverse link uses the operation {step.primitive.name!r}, which to_onnx cannot translate"
+                f"{' in float64' * (step.primitive.name == 'erf')}. {WITHOUT_LINK}"
+            )
+        return [result]
+
+    def _rearrangement(self, step: Any, inputs: list[Any], shapes: list[tuple[int, ...]]) -> str | None:
+        add, x, name, settings, out = self.add, inputs[0], step.primitive.name, step.params, step.outvars[0].aval
+        constant_indices = not any(isinstance(value, str) for value in inputs[1:])
+        if name in ("slice", "squeeze", "reshape", "rev", "transpose", "broadcast_in_dim") or (
+            name in ("dynamic_slice", "gather") and constant_indices
+        ):  # each only picks entries, so running it on their positions says which
+            size = int(np.prod(shapes[0]))
+            picked = np.asarray(step.primitive.bind(np.arange(float(size)).reshape(shapes[0]), *inputs[1:], **settings))
+            if np.isin(picked, np.arange(size)).all() and np.isnan(settings.get("fill_value") or np.nan):
+                return add("Gather", self.reshape(x, [size]), picked.astype(np.int64), axis=1)
+        if name in ("concatenate", "stack"):
+            axis = settings.get("dimension", settings.get("axis"))
+            pieces = map(self._for_every_row, inputs, shapes)
+            if name == "stack":
+                pieces = (add("Unsqueeze", piece, [axis + 1]) for piece in pieces)  # type: ignore[assignment]
+            return add("Concat", *pieces, axis=axis + 1)
+        if name == "sort" and len(inputs) == 1:
+            axis = settings["dimension"]
+            ordered = add("TopK", x, [shapes[0][axis]], axis=axis + 1, largest=0)
+            self.nodes[-1].output.append(f"{ordered}_indices")
+            return ordered
+        if name in _REDUCTIONS and out.dtype.kind == "f":
+            axes = np.array(settings["axes"], np.int64) + 1
+            return add(_REDUCTIONS[name], x, axes, keepdims=0, noop_with_empty_axes=1)
+        if name in ("argmax", "argmin"):
+            found = add("ArgMax" if name == "argmax" else "ArgMin", x, axis=settings["axes"][0] + 1, keepdims=0)
+            return add("Cast", found, to=self._code(out.dtype))
+        if name == "cumsum":
+            return add("CumSum", x, settings["axis"] + 1, reverse=int(settings["reverse"]))
+        if name == "dot_general" and shapes[0] == shapes[1] and len(shapes[0]) == 1 and not out.shape:
+            return add("ReduceSum", add("Mul", *inputs), [1], keepdims=0)
+        return None
+
+    def _arithmetic(self, step: Any, inputs: list[Any], shapes: list[tuple[int, ...]]) -> str | None:
+        add, name, out = self.add, step.primitive.name, step.outvars[0].aval
+        inputs = [  # JAX lets a scalar stand beside an array
+            self.reshape(value, [1] * out.ndim) if isinstance(value, str) and len(shape) < out.ndim else value
+            for value, shape in zip(inputs, shapes, strict=True)
+        ]
+        x = inputs[0]
+        if name == "erf" and self.dtype == np.float64:  # ONNX Runtime has no such kernel
+            return None
+        if name in ("and", "or", "not") and out.dtype != bool:
+            return None
+        if name == "pow" and isinstance(inputs[1], np.ndarray):
+            return add("Pow", x, inputs[1].astype(float))
+        if name in _ELEMENTWISE:
+            return add(_ELEMENTWISE[name], *inputs)
+        if name == "convert_element_type":
+            return add("Cast", x, to=self._code(out.dtype))
+        if name == "select_n" and len(inputs) == 3 and step.invars[0].aval.dtype == bool:
+            return add("Where", x, inputs[2], inputs[1])
+        if name == "ne":
+            return add("Not", add("Equal", *inputs))
+        if name == "clamp":
+            return add("Min", add("Max", inputs[1], x), inputs[2])
+        if name in ("square", "integer_pow"):
+            return add("Pow", x, float(step.params.get("y", 2)))
+        if name == "round" and step.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            return add("Round", x)
+        if name == "rsqrt":
+            return add("Div", 1.0, add("Sqrt", x))
+        if name == "exp2":
+            return add("Pow", 2.0, x)
+        if name == "is_finite":
+            return add("Less", add("Abs", x), np.inf)
+        if name == "logistic":  # ONNX Runtime's Sigmoid rounds small probabilities to zero
+            return add("Div", 1.0, add("Add", 1.0, add("Exp", add("Neg", x))))
+        if name in ("log1p", "expm1"):
+            return self._near_zero(name, x)
+        return None
+
+    def _near_zero(self, name: str, x: str) -> str:
+        """ONNX has neither function. Kahan's correction keeps their precision where the plain form would lose it."""
+        add = self.add
+        u = add("Add", x, 1.0) if name == "log1p" else add("Exp", x)
+        logarithm, less_one = add("Log", u), add("Sub", u, 1.0)
+        plain, inverse = (logarithm, less_one) if name == "log1p" else (less_one, logarithm)
+        corrected = add("Where", add("Equal", u, 1.0), x, add("Mul", plain, add("Div", x, inverse)))
+        return add("Where", add("Less", add("Abs", x), 0.5), corrected, plain)

@@ -1,0 +1,179 @@
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import pytest
+import treelite
+
+import jaxboost as jb
+from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table
+
+
+def run_onnx(proto, **inputs):
+    onnx.checker.check_model(proto, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
+
+
+def through_onnx(model, matrix, **options):
+    return next(iter(run_onnx(model.to_onnx(dtype=matrix.dtype, **options), X=matrix).values()))
+
+
+def through_treelite(model, matrix, **options):
+    exported = treelite.Model.deserialize_bytes(model.to_treelite(dtype=matrix.dtype, **options).serialize_bytes())
+    return treelite.gtil.predict(exported, matrix, nthread=1).squeeze()
+
+
+both = pytest.mark.parametrize("through", [through_treelite, through_onnx])
+dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+assert_close = functools.partial(np.testing.assert_allclose, strict=False)
+TOLERANCE = {np.float32: 2e-5, np.float64: 1e-12}
+NUMBERS = np.random.default_rng(0).normal(size=(200, 3))
+
+
+@both
+@dtypes
+@pytest.mark.parametrize("kind", KINDS)
+def test_missing_infinite_and_unseen_values(through, dtype, kind):
+    X = table(times=dtype is np.float64)
+    model, rows = random_model(X, *KINDS[kind], n_rounds=12), pd.concat([odd_rows(X), X])
+    assert_close(
+        through(model, model.encode(rows).values.astype(dtype)), model.predict_raw(rows), atol=TOLERANCE[dtype]
+    )
+
+
+@both
+@dtypes
+def test_one_float_step_from_every_threshold(through, dtype):
+    X = np.c_[NUMBERS[:, :2] * [1, 1e20], np.resize([-1.0, 1.0], 200), np.resize([-np.inf, 0, np.inf], 200)]
+    X = X.astype(dtype)
+    model = random_model(X, n_rounds=40)
+    with np.errstate(over="ignore"):
+        edges = np.stack([np.resize(feature.edges, 200) for feature in model.binner.features], 1).astype(dtype)
+    rows = np.concatenate([np.nextafter(edges, dtype(-np.inf)), edges, np.nextafter(edges, dtype(np.inf)), X])
+    assert (model.predict_raw(rows[:200]) != model.predict_raw(rows[400:600])).any()
+    assert_close(through(model, rows), model.predict_raw(rows), atol=TOLERANCE[dtype])
+
+
+@both
+def test_integer_categories_go_in_as_they_are(through):
+    X = np.c_[NUMBERS[:, 0], np.resize([9, 2, 2, 500, np.nan], 200)]
+    model, rows = random_model(X, categorical=[1]), np.r_[X, [[0, 0], [0, 1], [0, -1], [0, 1e6]]]
+    assert_close(through(model, rows), model.predict_raw(rows), atol=1e-12)
+    with pytest.warns(UserWarning, match="takes their codes"):
+        through(random_model(X - 5, categorical=[1]), rows)
+
+
+@both
+def test_deep_trees_of_large_sets(through):
+    X = table()[["town"]]
+    model = random_model(X, n_rounds=3, n_leaves=64)
+    assert_close(through(model, model.encode(X).values), model.predict_raw(X), atol=1e-12)
+
+
+@both
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_rounds(through, kind):
+    model = random_model(NUMBERS, *KINDS[kind]).first_rounds(0)
+    assert_close(through(model, NUMBERS), model.predict_raw(NUMBERS))
+
+
+def test_the_record_of_features_is_enough_to_encode():
+    model, rows = random_model(table()), odd_rows(table())
+    features = json.loads({entry.key: entry.value for entry in model.to_onnx().metadata_props}["features"])
+    assert model.to_treelite().attributes["features"] == features
+    for feature, expected in zip(features, model.encode(rows).values.T, strict=True):
+        column = rows[feature["name"]]
+        if feature["kind"] == "category":
+            values = column.map(dict(zip(feature["levels"], feature["codes"], strict=True))).fillna(-1)
+        else:
+            values = column.to_numpy(feature["dtype"]).view(np.int64) if feature["kind"] == "time" else column
+        np.testing.assert_array_equal(np.where(column.isna(), np.nan, values), expected)
+
+
+@both
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("one output", {"link": "sigmoid"}),
+        ("one output", {"loss": jb.losses.Logistic()}),
+        ("one output", {"loss": Linked(lambda raw: 1 / (1 + jnp.exp(-raw)))}),
+        ("one output", {"loss": Linked(jax.nn.softplus)}),
+        ("a tree each", {"loss": jb.losses.Softmax(3)}),
+        ("shared trees", {"link": "softmax"}),
+        ("a tree each", {"loss": Linked(jax.nn.sigmoid)}),
+        ("shared trees", {"loss": Linked(jnp.exp)}),
+    ],
+)
+def test_common_links(through, kind, changes):
+    model = random_model(NUMBERS, *KINDS[kind]).replace(**changes)
+    assert_close(through(model, NUMBERS), model.predict(NUMBERS), rtol=1e-6)
+    assert_close(through(model, NUMBERS, link=False), model.predict_raw(NUMBERS), atol=1e-12)
+
+
+def many_parts(raw):
+    a, b, c = raw
+    return {
+        "pair": (a, jax.nn.softplus(b) + 1e-3),
+        "stacked": jnp.stack([jnp.expm1(a * 1e-9), jnp.log1p(b**2 * 1e-9), 2.0, jnp.tanh(c) ** 3]) * 1e9,
+        "ordered": jnp.sort(raw)[::-1] + jnp.cumsum(jnp.abs(raw)) * c,
+        "ordinal": jnp.diff(jax.nn.sigmoid(jnp.array([-1.0, 0.5]) - a), prepend=0.0, append=1.0),
+        "mean": jax.nn.softmax(raw) @ jnp.arange(3.0) + jax.nn.logsumexp(raw[jnp.array([0, 2])]),
+        "clipped": jnp.where(raw > 0, jnp.clip(raw, 0.5, 1), jnp.sqrt(jnp.abs(raw[:, None] * raw[None]).mean(0))),
+        "label": jnp.argmax(raw),
+        "constant": jnp.ones(2),
+    }
+
+
+@dtypes
+def test_onnx_translates_a_link_of_many_parts(dtype):
+    model, rows = random_model(NUMBERS, 3, 3, loss=Linked(many_parts)), NUMBERS.astype(dtype)
+    offset = np.resize([0.5, -1], (200, 3)).astype(dtype)
+    found = run_onnx(model.to_onnx(dtype=dtype, offset=True), X=rows, offset=offset)
+    expected = model.predict(rows, offset=offset)
+    expected["pair_0"], expected["pair_1"] = expected.pop("pair")
+    assert set(found) == {"raw", *(f"prediction_{name}" for name in expected)}
+    for name, values in expected.items():
+        assert found[f"prediction_{name}"].shape == values.shape
+        assert_close(found[f"prediction_{name}"], values, rtol=100 * TOLERANCE[dtype], atol=TOLERANCE[dtype])
+
+
+def test_links_that_cannot_be_expressed_are_refused():
+    for link in (lambda raw: jnp.exp(jnp.minimum(raw, 5)), lambda raw: 2 * raw, lambda raw: {"mean": raw}):
+        with pytest.raises(ValueError, match=r"Treelite cannot express.*link=False"):
+            random_model(NUMBERS, loss=Linked(link)).to_treelite()
+    with pytest.raises(ValueError, match=r"'lgamma'.*link=False"):
+        random_model(NUMBERS, loss=Linked(jax.lax.lgamma)).to_onnx()
+
+
+@both
+def test_a_loaded_model_without_its_loss(through, tmp_path):
+    model = random_model(NUMBERS, loss=Linked(jnp.exp))
+    with pytest.raises(ValueError, match=r"jaxboost\.load.*link=False"):
+        through(reloaded(model, tmp_path), NUMBERS)
+    assert_close(through(reloaded(model, tmp_path), NUMBERS, link=False), model.predict_raw(NUMBERS), atol=1e-12)
+    classifier = model.replace(loss=jb.objective.loss.as_loss(lambda raw, y: raw * y), link="sigmoid")
+    assert_close(through(reloaded(classifier, tmp_path), NUMBERS), classifier.predict(NUMBERS), rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["to_treelite", "to_onnx"])
+@pytest.mark.parametrize(
+    ("column", "dtype", "message"),
+    [
+        (2**60 + np.arange(50), "float64", "'it' holds integers past"),
+        (np.datetime64("2020-01-01", "ns") + np.arange(50), "float64", "'it' holds times in nanoseconds"),
+        (np.datetime64("2020-01-01") + np.arange(50), "float32", "'it' has values that float32 cannot"),
+        (20240100 + np.arange(50), "float32", "'it' has values that float32 cannot"),
+        (np.arange(50), "float16", "dtype must be"),
+    ],
+)
+def test_precision_that_would_be_lost_is_refused(method, column, dtype, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(random_model(pd.DataFrame({"it": column})), method)(dtype=dtype)
