@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.data.binner import Binner, Encoded, _naming
+from jaxboost.data.binner import Binner, Encoded, naming
 from jaxboost.data.columns import Labels, as_floats, as_labels, open_table
 from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, Feature, TimeFeature, bin_counts
 from jaxboost.kernels import host
@@ -40,7 +40,7 @@ def encode(binner: Binner, X: Any) -> Encoded:
     table = open_table(X)
     out = np.empty((table.n_rows, len(binner.features)))
     for index, (feature, place) in enumerate(zip(binner.features, binner._match(table), strict=True)):
-        with _naming(table, place):
+        with naming(table, place):
             column = table.read(place)
             if not isinstance(feature, CategoryFeature):
                 out[:, index] = as_floats(feature.values(column))

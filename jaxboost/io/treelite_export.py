@@ -6,19 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from treelite import model_builder
+from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
 from jaxboost.io.exporting import WITHOUT_LINK, Export
 from jaxboost.model import Model
 
 # Treelite's inverse links. All but softmax act on each output alone.
-_POSTPROCESSORS: dict[str, Callable[[Any], Any]] = {
-    "identity": lambda raw: raw,
-    "sigmoid": jax.nn.sigmoid,
-    "softmax": jax.nn.softmax,
-    "exponential": jnp.exp,
-    "logarithm_one_plus_exp": jax.nn.softplus,
-}
+_POSTPROCESSORS: list[tuple[PostProcessorFunc, Callable[[Any], Any]]] = [
+    (PostProcessorFunc("identity"), lambda raw: raw),
+    (PostProcessorFunc("sigmoid"), jax.nn.sigmoid),
+    (PostProcessorFunc("sigmoid", sigmoid_alpha=2.0), lambda raw: jax.nn.sigmoid(2 * raw)),
+    (PostProcessorFunc("softmax"), jax.nn.softmax),
+    (PostProcessorFunc("exponential"), jnp.exp),
+    (PostProcessorFunc("logarithm_one_plus_exp"), jax.nn.softplus),
+    (PostProcessorFunc("hinge"), lambda raw: jnp.where(raw > 0, 1.0, 0.0)),
+]
 _N_PROBES = 2048
 
 
@@ -26,22 +28,22 @@ def to_treelite(model: Model, dtype: Any, link: bool) -> Any:
     """See `Model.to_treelite`."""
     export = Export(model, dtype)
     nodes, splits, n_outputs = export.nodes, export.splits, model.n_outputs
-    postprocessor = _postprocessor(export) if link else "identity"
+    postprocessor = _postprocessor(export) if link else PostProcessorFunc("identity")
     shared = nodes.outputs_per_tree > 1
     own = [-1] * nodes.n_trees if shared else nodes.first_output[nodes.roots[:-1]].tolist()
-    if postprocessor == "softmax":  # it acts across classes; other outputs are targets of one class each
+    if postprocessor.name == "softmax":  # it acts across classes; other outputs are targets of one class each
         task, classes, leaf_shape = "kMultiClf", [n_outputs], (1, nodes.outputs_per_tree)
-        annotation = model_builder.TreeAnnotation(nodes.n_trees, [0] * nodes.n_trees, own)
+        annotation = TreeAnnotation(nodes.n_trees, [0] * nodes.n_trees, own)
     else:
-        task = "kBinaryClf" if postprocessor == "sigmoid" else "kRegressor"
+        task = "kBinaryClf" if postprocessor.name == "sigmoid" else "kRegressor"
         classes, leaf_shape = [1] * n_outputs, (nodes.outputs_per_tree, 1)
-        annotation = model_builder.TreeAnnotation(nodes.n_trees, own, [0] * nodes.n_trees)
-    builder = model_builder.ModelBuilder(
+        annotation = TreeAnnotation(nodes.n_trees, own, [0] * nodes.n_trees)
+    builder = ModelBuilder(
         threshold_type=export.dtype.name,
         leaf_output_type=export.dtype.name,
-        metadata=model_builder.Metadata(model.n_features, task, False, len(classes), classes, leaf_shape),
+        metadata=Metadata(model.n_features, task, False, len(classes), classes, leaf_shape),
         tree_annotation=annotation,
-        postprocessor=model_builder.PostProcessorFunc(postprocessor),
+        postprocessor=postprocessor,
         base_scores=export.start.tolist(),
         attributes={"features": export.features()},
     )
@@ -70,11 +72,11 @@ def to_treelite(model: Model, dtype: Any, link: bool) -> Any:
     return builder.commit()
 
 
-def _postprocessor(export: Export) -> str:
+def _postprocessor(export: Export) -> PostProcessorFunc:
     """The postprocessor that agrees with the inverse link across all the scores that the trees can add up to."""
     model = export.model
     if export.inverse_link() is None:
-        return "identity"
+        return PostProcessorFunc("identity")
     values, start = np.asarray(model.values, np.float64), np.asarray(model.start, np.float64)
     low, high = values.min(2).sum(0) - 1, values.max(2).sum(0) + 1
     random = np.random.default_rng(0)
@@ -83,12 +85,12 @@ def _postprocessor(export: Export) -> str:
     raw = start + np.concatenate([[low, high], spread, near])
     wanted = model.apply_link(raw[:, 0] if model.n_outputs == 1 else raw)
     if isinstance(wanted, np.ndarray) and wanted.size == raw.size:
-        for name, function in _POSTPROCESSORS.items():
+        for postprocessor, function in _POSTPROCESSORS:
             with jax.enable_x64():
                 found = np.asarray(function(raw))
             if np.allclose(wanted.reshape(raw.shape), found, rtol=1e-10, atol=1e-15 * min(1, np.abs(found).max())):
-                return name
+                return postprocessor
     raise ValueError(
         f"Treelite cannot express the inverse link of the loss {model.loss_name}: it has only the sigmoid, softmax, "
-        f"exp and softplus. {WITHOUT_LINK} Or use to_onnx, which translates most links."
+        f"exp, softplus and a step. {WITHOUT_LINK} Or use to_onnx, which translates most links."
     )

@@ -103,7 +103,8 @@ def test_the_record_of_features_is_enough_to_encode():
     ("kind", "changes"),
     [
         ("one output", {"link": "sigmoid"}),
-        ("one output", {"loss": jb.losses.Logistic()}),
+        ("one output", {"loss": jb.losses.Exponential()}),
+        ("one output", {"loss": jb.losses.Hinge()}),
         ("one output", {"loss": Linked(lambda raw: 1 / (1 + jnp.exp(-raw)))}),
         ("one output", {"loss": Linked(jax.nn.softplus)}),
         ("a tree each", {"loss": jb.losses.Softmax(3)}),
@@ -116,6 +117,19 @@ def test_common_links(through, kind, changes):
     model = random_model(NUMBERS, *KINDS[kind]).replace(**changes)
     assert_close(through(model, NUMBERS), model.predict(NUMBERS), rtol=1e-6)
     assert_close(through(model, NUMBERS, link=False), model.predict_raw(NUMBERS), atol=1e-12)
+
+
+@pytest.mark.parametrize("name", jb.losses.__all__)
+def test_every_shipped_link(name):
+    loss = getattr(jb.losses, name)()
+    loss = loss.prepare(np.arange(4)) if name in ("Softmax", "Ordinal") else loss
+    model = random_model(NUMBERS, getattr(loss, "n_outputs", None) or 1, n_rounds=2, loss=loss)
+    expected = model.predict(NUMBERS)
+    assert_close(through_onnx(model, NUMBERS), expected, rtol=1e-9)
+    try:
+        assert_close(through_treelite(model, NUMBERS), expected, rtol=1e-6)
+    except ValueError as error:
+        assert "Treelite cannot express" in str(error) and model.inverse_link is not None
 
 
 def many_parts(raw):
