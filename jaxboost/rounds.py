@@ -128,7 +128,7 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     if plan.monotone is not None:
         values = jax.vmap(enforce_monotone)(trees, values, curvatures, plan.monotone)
 
-    shrunk = values * rate[:, None]
+    shrunk = computed_once(values * rate[:, None])
     raw = carry.raw + kernels.leaf_values(shrunk, leaf)
     learned = problem.hooks.learned
     parameters = update_learned(whole, raw, learned, rate.mean())

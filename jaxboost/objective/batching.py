@@ -41,11 +41,12 @@ _BROADCASTING = {
 def computed_once(values: Array) -> Array:
     """`values`, which XLA will store rather than recompute for each use.
 
-    Its CPU compiler (0.10 to 0.12) fuses through `optimization_barrier`, but never repeats a division.
+    Its CPU compiler (0.10 to 0.12) fuses through `optimization_barrier`, but never repeats a division, and cannot
+    see that this one is by 1.
     """
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
-    return values / jax.lax.optimization_barrier(jnp.ones((), values.dtype))
+    return values / jnp.where(values == values, 1, 2).astype(values.dtype)
 
 
 def _bind(equation: Any, *inputs: Any, **changes: Any) -> list[Any]:

@@ -25,12 +25,15 @@ def newton_direction(gradient: Array, hessian: Array, floor: float) -> Array:
     return -scale * jnp.linalg.solve(scaled + correction, scale * gradient)
 
 
-def descend(function: Callable[[Array], Array], point: Array) -> Array:
-    """The step from `point` to the least of `function` along its Newton direction, no further than a full step."""
+def descend(function: Callable[[Array], Array], point: Array, rough: Callable[[Array], Array] | None = None) -> Array:
+    """The step from `point` to the least of `function` along its Newton direction, no further than a full step.
+
+    The Hessian is taken from `rough`, a cheaper estimate of the function, if there is one.
+    """
     gradient = jax.grad(function)(point)
     gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
     if len(point) <= LARGEST_HESSIAN:
-        hessian = jax.lax.map(jax.vjp(jax.grad(function), point)[1], jnp.eye(len(point), dtype=point.dtype))[0]
+        hessian = jax.lax.map(jax.vjp(jax.grad(rough or function), point)[1], jnp.eye(len(point), dtype=point.dtype))[0]
         direction, capped = newton_direction(gradient, hessian, 1e-3), jnp.diagonal(hessian).any()
     else:
         direction, capped = -gradient / (jnp.abs(gradient).max() + jnp.finfo(point.dtype).tiny), jnp.array(False)
@@ -40,7 +43,7 @@ def descend(function: Callable[[Array], Array], point: Array) -> Array:
         value, gradient = jax.value_and_grad(function)(origin + step * fixed)
         return jax.lax.stop_gradient(jnp.where(jnp.isfinite(value), gradient @ fixed, jnp.nan))
 
-    return line_search(slope, slope_at_zero, 1.0, 0.01, capped=capped).step * direction
+    return line_search(slope, slope_at_zero, 1.0, 0.3, capped=capped).step * direction
 
 
 def learned_vector(parameters: tuple[Array, ...], learned: tuple[bool, ...]) -> tuple[Array, Callable[[Array], tuple]]:

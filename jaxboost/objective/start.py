@@ -4,6 +4,7 @@ The search looks around on a sample of rows, then polishes on all of them. With 
 time, keeps each where the loss still responds to it, and parts outputs that the loss treats alike.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.objective.derivatives import Objective, RowObjective
-from jaxboost.objective.newton import LARGEST_HESSIAN, descend, learned_vector
+from jaxboost.objective.newton import descend, learned_vector
 from jaxboost.objective.search import finest_tolerance, line_search
 
 _SAMPLE_ROWS = 2048
@@ -156,17 +157,23 @@ def _polish(land: _Landscape, constant: Array, free: Array) -> Array:
     )
 
 
-def _newton(land: _Landscape, constant: Array, free: Array, learned: tuple[bool, ...]) -> tuple[Array, tuple]:
+def _newton(
+    whole: _Landscape, sample: _Landscape, constant: Array, free: Array, learned: tuple[bool, ...]
+) -> tuple[Array, tuple]:
     """Polish the free outputs and the learned fields together."""
-    vector, restore = learned_vector(land.objective.parameters, learned)
+    vector, restore = learned_vector(whole.objective.parameters, learned)
     n_outputs, vector = len(constant), vector.astype(constant.dtype)
 
-    def total(point: Array) -> Array:
+    def mean(land: _Landscape, point: Array) -> Array:
         objective = land.objective.replace(parameters=restore(point[n_outputs:]))
-        return land._replace(objective=objective).total(jnp.where(free, point[:n_outputs], constant))
+        total = land._replace(objective=objective).total(jnp.where(free, point[:n_outputs], constant))
+        return total / objective.kernels.row_sums(objective.weight)
+
+    def improve(_: Array, point: Array) -> Array:
+        return point + descend(partial(mean, whole), point, partial(mean, sample))
 
     steps = _NEWTON_STEPS * (3 if any(learned) else 1)
-    point = jax.lax.fori_loop(0, steps, lambda _, x: x + descend(total, x), jnp.concatenate([constant, vector]))
+    point = jax.lax.fori_loop(0, steps, improve, jnp.concatenate([constant, vector]))
     return jnp.where(free, point[:n_outputs], constant), restore(point[n_outputs:])
 
 
@@ -189,9 +196,11 @@ def best_constant(
         constant, saturated, parted = jax.lax.fori_loop(0, 2, sweep_and_part, (constant, ~free, jnp.array(False)))
         free = ~saturated & ~parted  # a mixture's best constant may be a spike on one value
 
-    constant, parameters = _polish(whole, constant, free), objective.parameters
-    if any(learned) or (1 < n_outputs <= LARGEST_HESSIAN and not objective.straight):
-        constant, fitted = _newton(whole, constant, free, learned)
+    parameters, by_newton = objective.parameters, 1 < n_outputs <= _SWEPT_OUTPUTS and not objective.straight
+    if not by_newton:
+        constant = _polish(whole, constant, free)
+    if by_newton or any(learned):
+        constant, fitted = _newton(whole, sample, constant, free, learned)
         parameters = tuple(new if own else old for new, old, own in zip(fitted, parameters, learned, strict=True))
     # Autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet, and balanced classes start there.
     return jnp.where(constant == 0, 2.0**-60, constant), parameters

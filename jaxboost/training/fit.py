@@ -162,9 +162,7 @@ def _check_options(early_stopping_rounds: Any, init_model: Any, checkpoint: Any,
     if rounds is not None and (isinstance(rounds, bool) or not isinstance(rounds, numbers.Integral) or rounds < 1):
         raise ValueError(f"early_stopping_rounds must be a positive integer or None, not {rounds!r}.")
     if not isinstance(init_model, Model | None):
-        raise TypeError(
-            f"init_model must be a Model, such as an estimator's model_, not {init_model!r}."
-        )
+        raise TypeError(f"init_model must be a Model, such as an estimator's model_, not {init_model!r}.")
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be the path of a file, not {checkpoint!r}.")
     if not isinstance(verbose, numbers.Integral | np.bool_ | None):
