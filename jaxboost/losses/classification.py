@@ -193,7 +193,7 @@ class Ordinal(Loss):
     """
 
     n_classes: int | None = None
-    spacing: Any = learned(None)
+    spacing: Any = learned(default=None)
 
     n_outputs = 1
 

@@ -80,7 +80,7 @@ class NegativeBinomial(LogLinkLoss):
         log_dispersion: Learned along with the trees.
     """
 
-    log_dispersion: float = learned(0.0)
+    log_dispersion: float = learned(default=0.0)
 
     def __post_init__(self) -> None:
         require_field(self, "log_dispersion", lambda value: value.ndim == 0, "a number")

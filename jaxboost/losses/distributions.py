@@ -165,7 +165,7 @@ class StudentT(Distribution):
         tail: Sets `df`, the degrees of freedom, which all rows share. Learned along with the trees.
     """
 
-    tail: float = learned(-1.5)
+    tail: float = learned(default=-1.5)
 
     n_outputs = 2
 

@@ -86,7 +86,7 @@ class Quantiles(Loss):
         levels: Two or more levels, in increasing order.
     """
 
-    levels: tuple[float, ...] = static((0.1, 0.5, 0.9))
+    levels: tuple[float, ...] = static(default=(0.1, 0.5, 0.9))
 
     def __post_init__(self) -> None:
         def increasing(levels: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from jaxboost.losses.regression import ResidualLoss
 from jaxboost.losses.statistics import NEGLIGIBLE, spread, weighted_quantile
 
 _DEVIATIONS_PER_MEDIAN = 1.4826  # for Normal noise, the standard deviation over the median absolute residual
+_DECAY = 0.99  # in a round, at the fastest
 
 
 class RobustLoss(ResidualLoss):
@@ -57,7 +58,9 @@ class RobustLoss(ResidualLoss):
         return self.replace(**{self._scale_field: jnp.maximum(new, jnp.finfo(new.dtype).tiny ** 0.4)})
 
     def _next_scale(self, sizes: Array, weight: Array) -> Array:
-        return self._deviations * _DEVIATIONS_PER_MEDIAN * weighted_quantile(sizes, weight, 0.5)
+        """The scale falls gradually. Otherwise rows that are fitted early, as ties are, make outliers of the rest."""
+        wanted = self._deviations * _DEVIATIONS_PER_MEDIAN * weighted_quantile(sizes, weight, 0.5)
+        return jnp.maximum(wanted, _DECAY * getattr(self, self._scale_field))
 
 
 class Huber(RobustLoss):
@@ -110,23 +113,14 @@ class LogCosh(RobustLoss):
         return jnp.tanh(size) / size
 
 
-class RedescendingLoss(RobustLoss):
-    """A loss that gives up on far rows. Its scale falls gradually, so that rows not yet reached are not given up."""
-
-    scale: Any = None
-
-    _decay = 0.99
-
-    def _next_scale(self, sizes: Array, weight: Array) -> Array:
-        return jnp.maximum(super()._next_scale(sizes, weight), self._decay * self.scale)
-
-
-class Cauchy(RedescendingLoss):
+class Cauchy(RobustLoss):
     """The Lorentzian loss, `scale**2 / 2 * log(1 + (residual / scale)**2)`. A row's pull fades with its distance.
 
     Attributes:
         scale: Give it to fix it, in the target's units. By default, 2.385 robust standard deviations of the residuals.
     """
+
+    scale: Any = None
 
     _deviations = 2.385
 
@@ -138,12 +132,14 @@ class Cauchy(RedescendingLoss):
         return 1 / (1 + ((raw - y) / self.scale) ** 2)
 
 
-class Tukey(RedescendingLoss):
+class Tukey(RobustLoss):
     """Tukey's biweight, which ignores rows that are further off than `scale`.
 
     Attributes:
         scale: Give it to fix it, in the target's units. By default, 4.685 robust standard deviations of the residuals.
     """
+
+    scale: Any = None
 
     _deviations = 4.685
 

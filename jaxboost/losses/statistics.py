@@ -1,5 +1,7 @@
 """Summaries of targets and residuals, which put a loss in the data's units."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +40,7 @@ def weighted_quantile(values: Array, weight: Array, level: ArrayLike) -> Array:
     return jnp.where((keys <= found) & (weight > 0), values, -jnp.inf).max()
 
 
-def spread(y: np.ndarray) -> np.ndarray:
+def spread(y: np.ndarray) -> Any:
     """For each column, the median distance from the median, among values that differ from it. Never zero."""
     if y.ndim > 1:
         return np.array([spread(column) for column in y.T])

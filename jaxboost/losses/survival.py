@@ -147,7 +147,7 @@ class AFT(Loss):
     """
 
     distribution: str = "normal"
-    log_scale: float = learned(0.0)
+    log_scale: float = learned(default=0.0)
 
     n_outputs = 1
 

@@ -1,0 +1,82 @@
+"""The ranking losses with default settings against LightGBM's LambdaRank, cross-validated over queries.
+
+Usage: python benchmarks/ranking.py DATA_FOLDER [--repeats N]
+
+LightGBM is run as it comes, and tuned: a rate of 0.03, rows and columns sampled, the round count chosen by NDCG@10 on
+a fifth of the training queries, then a fit on all of them.
+"""
+
+import argparse
+import functools
+
+import lightgbm
+import numpy as np
+from real_tables import load, mean_and_error
+from sklearn.metrics import ndcg_score
+
+import jaxboost
+
+PLACES = (1, 5, 10)
+
+
+def ours(loss, X, y, query, X_test):
+    return jaxboost.fit(X, y, loss=loss, group=query).predict(X_test)
+
+
+def lightgbm_data(X, y, query):
+    return lightgbm.Dataset(X, y, group=np.unique(query, return_counts=True)[1])
+
+
+def lightgbm_default(X, y, query, X_test):
+    return lightgbm.train({"objective": "lambdarank", "verbose": -1}, lightgbm_data(X, y, query)).predict(X_test)
+
+
+def lightgbm_tuned(X, y, query, X_test):
+    settings = {"objective": "lambdarank", "eval_at": 10, "learning_rate": 0.03, "verbose": -1}
+    settings |= {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction_bynode": 0.5}
+    held = np.isin(query, np.unique(query)[::5])
+    train, valid = (lightgbm_data(X[rows], y[rows], query[rows]) for rows in (~held, held))
+    search = lightgbm.train(settings, train, 2000, [valid], callbacks=[lightgbm.early_stopping(100, verbose=False)])
+    return lightgbm.train(settings, lightgbm_data(X, y, query), search.best_iteration).predict(X_test)
+
+
+METHODS = {
+    "jaxboost LambdaRank": functools.partial(ours, jaxboost.losses.LambdaRank()),
+    "jaxboost ListNet": functools.partial(ours, jaxboost.losses.ListNet()),
+    "LightGBM, default": lightgbm_default,
+    "LightGBM, tuned": lightgbm_tuned,
+}
+
+
+def ndcg_by_query(method, X, y, query, seed):
+    """Each query's NDCG from a model that did not see it, (queries, places). Queries with one grade are left out."""
+    fold, scores = (np.random.default_rng(seed).permutation(query.max() + 1) % 5)[query], np.zeros(len(y))
+    for test in (fold == index for index in range(5)):
+        scores[test] = method(X[~test], y[~test], query[~test], X[test])
+    queries = [rows for rows in (query == label for label in np.unique(query)) if np.ptp(y[rows])]
+    return [[ndcg_score([2.0 ** y[rows] - 1], [scores[rows]], k=k) for k in PLACES] for rows in queries]
+
+
+def read(folder):
+    X, table = load(folder, "lambdarank")
+    query = table.groupby(["is_test", "query"]).ngroup().to_numpy()
+    order = np.argsort(query, kind="stable")
+    return X.to_numpy()[order], table["relevance"].to_numpy(int)[order], query[order]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--repeats", type=int, default=1, help="how many times to draw the five folds")
+    arguments = parser.parse_args()
+    data, first = read(arguments.folder), None
+    print("| Method | NDCG@1 | NDCG@5 | NDCG@10 | NDCG@10 less the first row's |\n|---|---|---|---|---|")
+    for name, method in METHODS.items():
+        ndcg = np.mean([ndcg_by_query(method, *data, seed) for seed in range(arguments.repeats)], 0)
+        first = ndcg if first is None else first
+        means = " | ".join(f"{mean:.4f}" for mean in ndcg.mean(0))
+        print(f"| {name} | {means} | {mean_and_error((ndcg - first)[:, -1], 4)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
