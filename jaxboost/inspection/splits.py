@@ -74,7 +74,7 @@ class Splits:
         """The test in words, without the feature's name."""
         feature, missing = self._feature(node), " or missing" * bool(self.missing_passes[node])
         if self.categorical[node]:
-            levels = list(map(str, self.levels(node)))
+            levels = [shortened(level, 24) for level in self.levels(node)]
             if missing and not levels:
                 return "is missing"
             more = f", and {len(levels) - _LEVELS_SHOWN} more" * (len(levels) > _LEVELS_SHOWN)
@@ -88,6 +88,12 @@ class Splits:
 
     def _feature(self, node: int) -> Any:
         return self.model.binner.features[self.feature[node]]
+
+
+def shortened(text: Any, length: int = 40) -> str:
+    """Text on one line of at most `length` characters."""
+    line = "".join(c if c.isprintable() else " " for c in str(text)[: length + 1])
+    return line if len(line) <= length else line[: length - 1] + "…"
 
 
 def _shortest(edges: np.ndarray, index: int) -> str:

@@ -7,18 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
+from jaxboost.inspection.splits import shortened
 from jaxboost.io.saved_loss import DetachedLoss
 from jaxboost.model import Model
 
 _FEATURES_SHOWN, _FIELDS_SHOWN, _CURVE_POINTS = 10, 8, 120
 _BLUE = "#2a78b8"
 _CELL = "padding:2px 14px 2px 0;border:0;text-align:left;white-space:nowrap;vertical-align:middle"
-
-
-def shortened(text: Any, length: int = 40) -> str:
-    """Text on one line of at most `length` characters."""
-    line = "".join(c if c.isprintable() else " " for c in str(text)[: length + 1])
-    return line if len(line) <= length else line[: length - 1] + "…"
 
 
 def summary_html(model: Model) -> str:
@@ -46,7 +41,7 @@ def _faint(html: str) -> str:
 def _table(title: str, rows: list[tuple[str, ...]]) -> str:
     cells = ("".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows)
     body = "".join(f'<tr style="background:none">{row}</tr>' for row in cells)
-    return f'<b>{title}</b><table style="border-collapse:collapse;margin:2px 0;font:inherit">{body}</table>'
+    return f'<b>{title}</b><table style="border-collapse:collapse;margin:2px 0;font:inherit;color:inherit">{body}</table>'
 
 
 def _facts(model: Model) -> str:
@@ -93,7 +88,7 @@ def _curves(model: Model) -> str:
         rounds = np.flatnonzero(np.isfinite(curve))
         if len(rounds):
             rows.append((_text(name), _sparkline(curve, rounds), f"{curve[rounds[-1]]:.5g}"))
-    return _table("By round, and at the last", rows) if rows else ""
+    return _table("Learning curves", rows) if rows else ""
 
 
 def _sparkline(curve: np.ndarray, rounds: np.ndarray) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxboost.inspection.summary import shortened
+from jaxboost.inspection.splits import shortened
 from jaxboost.plot.style import PLAIN, as_model, legend, new_axes
 
 _TITLES = {"influence": "relative influence", "gain": "share of the gain", "splits": "splits"}
@@ -32,6 +32,9 @@ def learning_curves(model: Any, metric: str | None = None, *, ax: Axes | None = 
         if part != "train" and np.isfinite(curve).any():
             best = np.nanargmin(curve)
             ax.plot(rounds[best], curve[best], "o", color=lines[-1].get_color(), markersize=5)
+    finite = np.concatenate([[], *(curve[np.isfinite(curve)] for curve in curves.values())])
+    if len(finite) and 0 < 20 * finite.min() < finite.max():  # or the first rounds would flatten all the rest
+        ax.set_yscale("log")
     ax.set_xlabel("round")
     ax.set_ylabel(shortened(metric or f"mean loss ({model.loss_name})"), **PLAIN)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

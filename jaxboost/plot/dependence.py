@@ -11,7 +11,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from jaxboost.data.features import CategoryFeature
 from jaxboost.inspection.dependence import feature_positions
 from jaxboost.inspection.importance import checked_index
-from jaxboost.inspection.summary import shortened
+from jaxboost.inspection.splits import shortened
 from jaxboost.plot.style import PLAIN, as_model, legend, new_axes
 
 _LEVELS_SHOWN = 25
@@ -46,13 +46,20 @@ def partial_dependence(
         raise ValueError(f"A map shows one output, and there are {len(outputs)}. Choose one with output=.")
     label = ("mean prediction" if link else "mean raw score") + f" of output {output}" * (output is not None)
 
+    grids = list(result.grid)
+    for axis in np.flatnonzero(categorical) if grid is None else ():  # levels have no order but their effect's
+        order = np.argsort(
+            np.moveaxis(values[..., outputs[0]], axis, 0).reshape(shape[axis], -1).mean(1), kind="stable"
+        )
+        grids[axis], values = grids[axis][order], values.take(order, axis)
+
     ax = ax or new_axes(6, 3.8 if len(shape) == 1 else 4.6)
     axes = ax.xaxis, ax.yaxis
-    places = [_lay_out(*each) for each in zip(axes, result.grid, result.feature_names, categorical, strict=False)]
+    places = [_lay_out(*each) for each in zip(axes, grids, result.feature_names, categorical, strict=False)]
     orders = [np.argsort(each)[: np.isfinite(each).sum()] for each in places]
     places, values = [each[order] for each, order in zip(places, orders, strict=True)], values[np.ix_(*orders)]
     if len(shape) == 2:
-        mesh = ax.pcolormesh(*map(_cell_edges, places), values[..., outputs[0]].T, rasterized=True)
+        mesh = ax.pcolormesh(*map(_cell_edges, places, categorical), values[..., outputs[0]].T, rasterized=True)
         ax.figure.colorbar(mesh, ax=ax, label=label)
         return ax
 
@@ -91,6 +98,6 @@ def _lay_out(axis: Axis, grid: np.ndarray, name: str, categorical: bool) -> np.n
     return places
 
 
-def _cell_edges(places: np.ndarray) -> np.ndarray:
-    halves = np.diff(places) / 2 if len(places) > 1 else np.array([0.5])
-    return np.concatenate([places[:1] - halves[0], (places[:-1] + places[1:]) / 2, places[-1:] + halves[-1]])
+def _cell_edges(places: np.ndarray, categorical: bool) -> np.ndarray:
+    margin = np.diff(places).min() / 2 if len(places) > 1 and not categorical else 0.5
+    return np.concatenate([places[:1] - margin, (places[:-1] + places[1:]) / 2, places[-1:] + margin])

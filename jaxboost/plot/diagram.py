@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxboost import limits
 from jaxboost.inspection.importance import checked_index
-from jaxboost.inspection.splits import Splits
-from jaxboost.inspection.summary import shortened
+from jaxboost.inspection.splits import Splits, shortened
 from jaxboost.plot.style import PLAIN, as_model, new_axes
 
 MAX_ENDS = 512
@@ -53,7 +52,7 @@ def tree(
 
     def lines(node: int) -> list[str]:
         if opened[node]:
-            return [shortened(names[splits.feature[node]], 30), shortened(splits.condition(node), 60)]
+            return [shortened(names[splits.feature[node]], 30), splits.condition(node)]
         value = ", ".join(f"{v:+.3g}" for v in values[node, :_VALUES_SHOWN]) + ", …" * (values.shape[1] > _VALUES_SHOWN)
         rows = f"{nodes.count[node]:,} row{'s' * int(nodes.count[node] != 1)}"
         return [f"mean {value}", f"{rows} in {n_leaves[node - root]} leaves"] if nodes.is_split[node] else [value, rows]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.inspection.importance import checked_index
-from jaxboost.inspection.summary import shortened
+from jaxboost.inspection.splits import shortened
 from jaxboost.model import Model
 from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, as_loss, loss_name, overrides
 from jaxboost.plot.style import legend, new_axes
@@ -101,9 +101,15 @@ def _around_minimum(value: Callable[[Array], Array]) -> tuple[float, float]:
     """Scores around the loss's minimum, or around zero if it keeps falling to one side."""
     sizes = np.geomspace(1e-2, 1e12, 20_000)
     scores = np.concatenate([-sizes[::-1], [0], sizes])
-    values = np.asarray(jax.jit(jax.vmap(value))(scores))
+    evaluate = jax.jit(jax.vmap(value))
+    values = np.asarray(evaluate(scores))
     values = np.where(np.isfinite(values), values, np.inf)
     best, ends = values.argmin(), values[np.isfinite(values)][[0, -1]] if np.isfinite(values).any() else values
-    centre = float(scores[best]) if values[best] < ends.min() - 1e-9 else 0.0
+    has_minimum = values[best] < ends.min() - 1e-9
+    centre = float(scores[best]) if has_minimum else 0.0
     reach = max(4, abs(centre) / 2)
+    nearby = np.linspace(centre - reach, centre + reach, len(scores))
+    rises = np.asarray(evaluate(nearby)) - values[best]
+    if has_minimum and (shown := nearby[rises <= 3 * np.fmin(rises[0], rises[-1])]).size > 1:
+        return shown[0], shown[-1]  # leaves out a wall that would dwarf the rest
     return centre - reach, centre + reach
