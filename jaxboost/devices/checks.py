@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -16,12 +17,14 @@ from jaxboost.kernels.interface import N_BINS, Growth, Table, TreeShape
 from jaxboost.plan import make_plan
 from jaxboost.trees.grow import grow
 
+_grow = jax.jit(grow)
+
 
 def random_table(rng: np.random.Generator, n_rows: int, n_columns: int) -> Table:
     """Uniform bins, but for a last column in which nearly all rows share one."""
     bins: Any = rng.integers(0, N_BINS, (n_rows, n_columns), np.uint8)
     bins[rng.random(n_rows) < 0.95, -1] = 7
-    return Table(*jax.device_put((bins, np.ascontiguousarray(bins.T), np.full(n_columns, N_BINS, np.int32))), None)
+    return Table(jnp.asarray(bins), jnp.asarray(bins.T), jnp.full(n_columns, N_BINS, np.int32), None)
 
 
 def check_histogram(kernels: Kernels, n_rows: int) -> None:
@@ -33,7 +36,7 @@ def check_histogram(kernels: Kernels, n_rows: int) -> None:
         slot[slot == 2] = n_slots  # an empty slot
         expected = np.zeros((n_slots + 1, n_columns, N_BINS, n_planes), np.int32)
         for column, bins in enumerate(np.asarray(table.columns)):
-            np.add.at(expected, (slot, column, bins), statistics.T)
+            np.add.at(expected, (slot, np.array(column), bins), statistics.T)
         histogram = jax.jit(kernels.histogram, static_argnums=3)
         assert_array_equal(histogram(table, statistics, slot, n_slots), expected[:-1].swapaxes(2, 3))
         assert not np.any(histogram(table, statistics, np.full_like(slot, n_slots), n_slots)), "skipped rows counted"
@@ -55,6 +58,8 @@ def check_leaf_sums(kernels: Kernels, n_rows: int) -> None:
     """Leaves of very different sizes, some not finite, must not disturb each other, and a rerun must agree exactly."""
     rng = np.random.default_rng(2)
     for n_channels, n_trees, n_leaves, dtype in (4, 2, 256, np.float32), (1, 1, 5, np.float32), (2, 1, 40, np.float64):
+        if dtype is np.float64 and jax.default_backend() == "tpu":  # which only imitates it
+            continue
         leaf = rng.integers(0, n_leaves - 1, (n_trees, n_rows), np.uint16)
         leaves = np.tile(leaf, (n_channels // n_trees, 1))
         sizes = 10.0 ** rng.uniform(-25, 25, n_leaves)[leaves] * rng.lognormal(0, 2, leaves.shape)
@@ -113,7 +118,7 @@ def _check_trees(kernels: Kernels, n_rows: int, **settings: Any) -> None:
     data = Dataset(X, gradient, categorical_features=[5])
     config = Config(min_samples_leaf=5, colsample_bynode=0.7, **settings)
     problem = data.rows.table, *growth_for(data, gradient, config)
-    (tree, leaf), (expected, expected_leaf) = (jax.jit(grow)(each, *problem) for each in (kernels, Kernels()))
+    (tree, leaf), (expected, expected_leaf) = (_grow(each, *problem) for each in (kernels, Kernels()))
     assert np.count_nonzero(expected.count) > 8, "the reference grew next to nothing"
     for name in "children", "column", "left_bins", "count":
         assert_array_equal(getattr(tree, name), getattr(expected, name), name)

@@ -97,7 +97,8 @@ KERNEL histogram(const uint8* __restrict__ bins, const Record* __restrict__ reco
     }
     __syncthreads();
     EACH(cell, kCells) {  // cell % STRIP is this thread's lane, and lanes past the last column hold zeros
-      if (shared[cell]) atomicAdd(&sums[(int64{slot} * PLANES * kBins + cell / STRIP) * n_columns + column], shared[cell]);
+      const int64 entry = (int64{slot} * PLANES * kBins + cell / STRIP) * n_columns + column;
+      if (shared[cell]) atomicAdd(&sums[entry], shared[cell]);
       shared[cell] = 0;
     }
     begin = end;
@@ -106,20 +107,20 @@ KERNEL histogram(const uint8* __restrict__ bins, const Record* __restrict__ reco
 
 // Sends each row of a leaf that splits to its side. `splits` is (10, leaves): the right child, the column, and eight
 // words of the set of bins that go left. Shared memory: 10 * n_leaves.
-KERNEL partition(const uint8* __restrict__ columns, const uint16* __restrict__ leaf, const int* __restrict__ splits,
-                 uint16* __restrict__ moved, int n_rows, int n_leaves) {
+KERNEL partition(const uint8* __restrict__ columns, const int* __restrict__ splits, uint16* __restrict__ leaf,
+                 int n_rows, int n_leaves) {
   const int *right = shared, *column = shared + n_leaves, *left_bins = shared + 2 * n_leaves;
   int own[ITEMS], bin[ITEMS];
-  UNROLLED(i, ITEMS) own[i] = leaf[min(TileRow(blockIdx.x, i), n_rows - 1)];
+  UNROLLED(i, ITEMS) own[i] = TileRow(blockIdx.x, i) < n_rows ? leaf[TileRow(blockIdx.x, i)] : -1;
   EACH(i, 10 * n_leaves) shared[i] = splits[i];
   __syncthreads();
   UNROLLED(i, ITEMS) {
-    const int row = min(TileRow(blockIdx.x, i), n_rows - 1);
-    bin[i] = right[own[i]] == own[i] ? 0 : columns[int64{column[own[i]]} * n_rows + row];
+    if (own[i] >= 0 && right[own[i]] == own[i]) own[i] = -1;
+    bin[i] = own[i] < 0 ? 0 : columns[int64{column[own[i]]} * n_rows + TileRow(blockIdx.x, i)];
   }
   UNROLLED(i, ITEMS) {
-    const bool stays = left_bins[(bin[i] >> 5) * n_leaves + own[i]] >> (bin[i] & 31) & 1;
-    if (TileRow(blockIdx.x, i) < n_rows) moved[TileRow(blockIdx.x, i)] = stays ? own[i] : right[own[i]];
+    if (own[i] < 0 || left_bins[(bin[i] >> 5) * n_leaves + own[i]] >> (bin[i] & 31) & 1) continue;
+    leaf[TileRow(blockIdx.x, i)] = right[own[i]];
   }
 }
 

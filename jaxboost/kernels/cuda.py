@@ -130,8 +130,8 @@ class CudaKernels(GpuKernels):
         splits = jnp.concatenate([right_leaf[None], column[None], sets.T], dtype=jnp.int32)
         (moved,) = self._launch(
             "partition",
-            [table.columns, leaf.astype(jnp.uint16), splits],
-            [ShapeDtypeStruct((n_rows,), jnp.uint16)],
+            [table.columns, splits],
+            [leaf.astype(jnp.uint16)],
             [n_rows, n_leaves],
             blocks=self._tiles(n_rows),
             shared_words=splits.size,

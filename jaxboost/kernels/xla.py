@@ -56,7 +56,7 @@ class Kernels:
 
 
 def masked_sums(values: Array, leaf: Array, n_leaves: int) -> Array:
-    """`Kernels.leaf_sums` with no scatter. An accelerator's compiler fuses the mask into the sum and never stores it."""
+    """`Kernels.leaf_sums` with no scatter. On accelerators the mask is fused into the sum, and never stored."""
     member = leaf.astype(jnp.int32)[None, :, None] == jnp.arange(n_leaves, dtype=jnp.int32)[None, None, :, None]
     by_tree = values.reshape(-1, len(leaf), 1, values.shape[1])
     return jnp.where(member, by_tree, 0).sum(3).reshape(len(values), n_leaves)

@@ -81,20 +81,19 @@ def prune(queue: Queue, draft: Structure, n_leaves: int) -> tuple[Structure, Arr
     """The tree of the draft's first `n_leaves` - 1 places, and the leaf of it that each of the draft's falls in."""
     n_splits, divided = n_leaves - 1, queue.split_node
     place = jnp.where(divided >= 0, queue.place[divided], _UNBORN)
-    kept = place < n_splits
+    kept, split = place < n_splits, jnp.arange(len(divided), dtype=jnp.int32)
+    split_of = jnp.zeros_like(queue.place).at[jnp.where(divided < 0, _UNBORN, divided)].set(split, mode="drop")
 
     def draft_leaf(node: Array) -> Array:
         maker = queue.maker[node]
         return jnp.where(maker < 0, 0, split_of[maker] + 1)
 
-    split_of = jnp.zeros_like(queue.place).at[jnp.where(divided < 0, _UNBORN, divided)]
-    split_of = split_of.set(jnp.arange(len(divided), dtype=jnp.int32), mode="drop")
     # A leaf made by a dropped split goes back into the leaf that it came from, which may itself go back.
-    home = jnp.pad(jnp.where(kept, jnp.arange(1, len(kept) + 1, dtype=jnp.int32), draft_leaf(divided)), (1, 0))
+    home = jnp.pad(jnp.where(kept, split + 1, draft_leaf(divided)), (1, 0))
     home = jax.lax.fori_loop(0, len(kept).bit_length(), lambda _, home: home[home], home)
     leaf = jnp.pad(place + 1, (1, 0))[home]
 
-    sides = 2 * jnp.arange(len(kept), dtype=jnp.int32)[:, None] + jnp.array([[1, 2]], jnp.int32)
+    sides = 2 * split[:, None] + jnp.array([[1, 2]], jnp.int32)
     inner = (queue.place[sides] < n_splits) & (queue.gain[sides] > 0)
     children = jnp.where(inner, queue.place[sides], ~leaf[draft_leaf(sides)])
 
@@ -102,4 +101,5 @@ def prune(queue: Queue, draft: Structure, n_leaves: int) -> tuple[Structure, Arr
         return jnp.full((n_splits, *values.shape[1:]), fill, values.dtype).at[place].set(values, mode="drop")
 
     count = jnp.zeros(n_leaves, jnp.int32).at[leaf].add(draft.count)
-    return Structure(placed(children, ~0), *map(placed, draft[1:4]), count), leaf
+    tree = Structure(placed(children, ~0), placed(draft.column), placed(draft.left_bins), placed(draft.gain), count)
+    return tree, leaf

@@ -53,8 +53,6 @@ def grow(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> tu
     growth = jax.lax.stop_gradient(growth)
     if grown := kernels.grow(table, growth, shape):
         return grown
-    if table.columns is None:
-        table = table._replace(columns=table.bins.T)
 
     def one_tree(own: tuple[Array, Array, Array | None, Array]) -> tuple[Structure, Array]:
         mine = growth._replace(gradient=own[0], curvature=own[1], monotone=own[2], seeds=own[3])
