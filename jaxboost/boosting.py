@@ -21,6 +21,7 @@ from jaxboost.model import Model
 from jaxboost.objective.binding import Hooks, bind, bind_hooks
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.loss import Loss, as_loss, loss_name
+from jaxboost.objective.screen import screen_loss
 from jaxboost.plan import Plan, make_plan
 from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import run
@@ -46,8 +47,6 @@ class Setup:
     def on(self, data: Dataset) -> Problem:
         """The problem of boosting on `data`."""
         rows = data.rows
-        if rows.table.columns is None:
-            rows = rows._replace(table=rows.table._replace(columns=rows.table.bins.T))
 
         def filled(objective: Objective) -> Objective:
             return objective.replace(y=rows.y, weight=rows.weight, members=rows.members)
@@ -120,9 +119,11 @@ class State:
     def with_loss(self, loss: Any, data: Dataset) -> "State":
         """Go on from the same scores under another loss."""
         with precision_of(data):
+            data = data.on_host()
             loss, n_outputs = prepared_loss(loss, data, len(self.carry.raw))
             objective = bind(loss, data.rows, n_outputs, self.setup.objective.kernels)
             hooks = bind_hooks(loss, data, n_outputs)
+            screen_loss(loss, data.rows, n_outputs)
             setup = dataclasses.replace(
                 self.setup, objective=objective, hooks=hooks, loss_structure=jax.tree.structure(loss)
             )
@@ -193,6 +194,7 @@ def _set_up(data: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any]
         for metric in metrics.values()
     )
     objective, hooks = bind(loss, data.rows, n_outputs, chosen), bind_hooks(loss, data, n_outputs)
+    screen_loss(loss, data.rows, n_outputs)
     plan = make_plan(config, data, n_outputs)
     return Setup(objective, hooks, scorers, plan, jax.tree.structure(loss), tuple(metrics), n_outputs, data.layout)
 

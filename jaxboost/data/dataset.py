@@ -23,6 +23,7 @@ from jaxboost.data.survey import survey
 from jaxboost.data.targets import needs_float64, read_offset, read_target, read_weight
 from jaxboost.data.team import Team
 from jaxboost.kernels.sharded import split_along
+from jaxboost.memory import explain_exhaustion
 
 __all__ = ["FIRST_EVAL", "HELD_OUT", "TRAIN", "Dataset", "EvalSet", "Layout", "Rows", "is_traced"]
 
@@ -273,10 +274,12 @@ class _Recipe:
         wide = jax.enable_x64.value or any(map(needs_float64, jax.tree.leaves((values[0].y, values[0].offset))))
         dtype, platform = np.dtype(np.float64 if wide else np.float32), self._platform()
         lean = mesh is None and platform == "cpu" and (self.batched or n_cells > _MOST_CELLS_KEPT_TWICE)
-        with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(wide):
-            size = padded_size(sum(sizes), mesh)
+        size = padded_size(sum(sizes), mesh)
+        row_bytes = len(binner.source) * (1 if lean else 2) + 2 * dtype.itemsize + 2  # bins, a target, weight and part
+        needed = jax.ShapeDtypeStruct((size // (1 if mesh is None else mesh.size), row_bytes), np.uint8)
+        with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(wide), explain_exhaustion("A Dataset", needed):
             table = binned_table(parts, binner, kept, size, mesh, by_column=not lean)
-            rows = assemble(table, values, sizes, dtype, mesh)
+            rows = jax.block_until_ready(assemble(table, values, sizes, dtype, mesh))
         return rows, Layout(binner, tuple(sizes), dtype, platform, kept, mesh, parts[0].counts)
 
     def _check(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxboost.data.binner import Binner, naming, position, sample_rows, value_bins
 from jaxboost.data.columns import Column, Columns, Labels, Numbers, Times, as_floats, as_labels
-from jaxboost.data.features import Feature, fit_feature
+from jaxboost.data.features import Feature, fit_categories, fit_feature
 from jaxboost.data.parts import Part
 from jaxboost.data.team import Team
 
@@ -49,15 +49,10 @@ class _Tally:
         if len(self.kinds) > 1:
             one, other = sorted(self.kinds)[:2]
             raise ValueError(f"It holds {one} in one batch or process and {other} in another. Give it one type.")
-        column: Column
         if "text or categories" in self.kinds:
-            codes = np.repeat(np.arange(len(self.counts)), list(self.counts.values()))
-            column = Labels(codes, list(self.counts), self.declared)
-        elif self.samples:
-            values = np.concatenate([sample.values for sample in self.samples])
-            column = Times(values, self.samples[0].zoned) if values.dtype.kind in "mM" else Numbers(values)
-        else:
-            column = Numbers(np.empty(0))
+            return fit_categories(+self.counts, self.declared)  # the plus drops levels that no row has
+        values = np.concatenate([sample.values for sample in self.samples] or [[]])
+        column = Times(values, self.samples[0].zoned) if values.dtype.kind in "mM" else Numbers(values)
         return fit_feature(column, slice(None), slice(None), value_bins(max_bin))
 
 

@@ -15,6 +15,7 @@ from jaxboost.data.placement import from_own_share, own_share
 from jaxboost.diagnosis import explain_failure
 from jaxboost.kernels import host
 from jaxboost.kernels.sharded import split_along
+from jaxboost.memory import explain_exhaustion
 from jaxboost.model import Model
 from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import compiled, run
@@ -66,23 +67,26 @@ class Run:
     ) -> None:
         """Begin at the best constant, or go on from an `earlier` model, whose `scores_of` are `raw`."""
         self.setup, self.data, self.problem, self.earlier = setup, data, setup.on(data), earlier
-        if earlier is None or raw is None:
-            self.carry, start = run(begin, self.problem)
-        else:
-            scores: Any = raw
-            if (mesh := data.layout.mesh) is not None:
-                scores = from_own_share(raw, NamedSharding(mesh, split_along(1)), (len(raw), len(data.rows.weight)))
-            self.carry, start = run(_continue, self.problem, scores, np.int32(earlier.n_rounds)), earlier.start
-        self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
+        with explain_exhaustion("Training", self.problem):
+            self.carry, start = run(begin, self.problem) if raw is None else self._continued(raw)
+            self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
         self.logs: list[Log] = []
         self.n_rounds = 0
         self._advance = compiled(_advance, self.problem, self.carry, donate=(1,))
         self.advance(0)  # compiles, so that rounds are timed without it, and gives an empty model its shapes
 
+    def _continued(self, raw: Any) -> tuple[Carry, Any]:
+        assert self.earlier is not None
+        if (mesh := self.data.layout.mesh) is not None:
+            raw = from_own_share(raw, NamedSharding(mesh, split_along(1)), (len(raw), len(self.data.rows.weight)))
+        return run(_continue, self.problem, raw, np.int32(self.earlier.n_rounds)), self.earlier.start
+
     def advance(self, count: int) -> np.ndarray:
         """Run `count` more rounds, at most MOST_ROUNDS_AT_ONCE. Returns their losses, (count, 1 + metrics, parts)."""
-        self.carry, done, log = self._advance(self.problem, self.carry, np.int32(count))
-        done = int(done)
+        arguments = self.problem, self.carry, np.int32(count)
+        with explain_exhaustion("Training", arguments, self._advance):
+            self.carry, done, log = self._advance(*arguments)
+            done = int(done)
         log = jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
         if not log[0].healthy.all():
             raise explain_failure(self.problem, self.carry, self.data)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class Stages:
 
     def __post_init__(self) -> None:
         self._raw = None if self.earlier is None else scores_of(self.earlier, self.data)
-        self._under_way: Run | None = None
+        self._model_so_far: Callable[[], Model] | None = None
 
     def fit(self) -> Model:
         """Choose the rounds, unless the settings or an evaluation set will, and boost."""
@@ -56,9 +56,9 @@ class Stages:
             choice = (checkpoint and checkpoint.choice) or self._choose_rounds(patience, checkpoint)
             return self._boost(choice, None, checkpoint)
         except KeyboardInterrupt:
-            if self._under_way is None:
+            if self._model_so_far is None:
                 raise
-            raise Interrupted(self._under_way.model()) from None
+            raise Interrupted(self._model_so_far()) from None
 
     def _choose_rounds(self, patience: int, checkpoint: Checkpoint | None) -> Choice:
         """Boost on one or more folds until their held-out loss stops falling."""
@@ -66,16 +66,20 @@ class Stages:
         if not masks:
             return Choice(min(self.schedule.most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
         folds = [self._start(self.data.hold_out(mask)) for mask in masks]
-        self._under_way, stopping, watched = folds[0], EarlyStopping(patience), "held_out" + self.schedule.suffix
+        self._model_so_far = folds[0].model
+        stopping, watched = EarlyStopping(patience), "held_out" + self.schedule.suffix
         bar = ProgressBar(self.verbose, "choosing rounds", None)
         train(folds, self.schedule.most_rounds, bar, stopping, watched, checkpoint=checkpoint)
+        model = folds[0].model()
+        self._model_so_far = lambda: model  # which lets go of the fold's rows
         return Choice(_best_rounds(stopping), {watched: np.array(stopping.curve)})
 
     def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
         """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
         if checkpoint is not None:
             checkpoint.choice = choice
-        run = self._under_way = self._start(self.data)
+        run = self._start(self.data)
+        self._model_so_far = run.model
         stopping = None if patience is None else EarlyStopping(patience)
         watched = [*self.setup.parts][-1] + self.schedule.suffix
         bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
