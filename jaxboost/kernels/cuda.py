@@ -159,7 +159,8 @@ class CudaKernels(GpuKernels):
 
 def for_device(device: jax.Device) -> CudaKernels:
     """The kernels sized for an NVIDIA GPU, or a ValueError that says what is missing."""
-    if "cuda" not in device.client.platform_version.lower():
+    capability = device.compute_capability.replace(".", "")
+    if not capability.isdecimal():  # AMD's are names
         raise ValueError(f'kernels="cuda" needs an NVIDIA GPU, not {device.device_kind}. Use kernels="auto".')
     if nvrtc.library() is None:
         raise ValueError('kernels="cuda" needs NVRTC. Run pip install "jax[cuda13]", or use kernels="auto".')
@@ -168,4 +169,4 @@ def for_device(device: jax.Device) -> CudaKernels:
             'kernels="cuda" needs the compiled library. Install GCC or Clang, then reinstall jaxboost-trees with '
             'pip\'s --no-cache-dir, or use kernels="auto".'
         )
-    return CudaKernels(int(device.compute_capability.replace(".", "")), device.core_count)
+    return CudaKernels(int(capability), device.core_count)

@@ -87,11 +87,11 @@ def test_a_round_lowers_for_a_tpu_without_scattering_or_gathering_rows():
 
 @pytest.mark.parametrize(("config", "n_open_loops"), [(LEVEL_WISE, 1), (BEST_FIRST, 2)])
 def test_a_gpu_round_adds_no_floats_by_scatter_and_has_few_open_loops(config, n_open_loops):
-    """A loop of unknown length makes a GPU report to the host on each turn. One is the leaves' line search."""
+    """A branch, or each turn of a loop of unknown length, makes a GPU report to the host. One is the line search."""
     found = list(equations(traced_round(GpuKernels(), config).jaxpr))
     names = [each.primitive.name for each in found]
     assert {each.outvars[0].aval.dtype.kind for each in found if each.primitive.name == "scatter-add"} == {"i"}
-    assert names.count("while") == n_open_loops
+    assert names.count("while") + names.count("cond") <= n_open_loops
     assert not any("callback" in name for name in names)
     assert max(size(variable) for each in found for variable in each.outvars) <= N_ROWS * N_COLUMNS
 
