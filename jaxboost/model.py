@@ -5,13 +5,13 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboost import smoothing
+from jaxboost import links, smoothing
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner, Encoded
 from jaxboost.data.dataset import is_traced
@@ -19,7 +19,6 @@ from jaxboost.data.targets import read_offset
 from jaxboost.kernels import host, routing
 from jaxboost.kernels.interface import Structure
 from jaxboost.objective.loss import Loss, loss_name, overrides
-from jaxboost.tracing import compiled, trace
 from jaxboost.trees.nodes import Nodes
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from jaxboost.inspection.tree_shap import TreeShap
 
 LINKS: dict[str, Callable[[Any], Any]] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
-_SCORES_AT_ONCE = 2048  # the inverse link is compiled for one size of block
 
 
 @jax.tree_util.register_dataclass
@@ -98,9 +96,10 @@ class Model:
         if smooth is not None:
             raw = self._smooth_scores(X, smooth)
         elif self._is_traced or is_traced(X):
-            raw = routing.sum_trees(self.bin(X), *self.trees[:3], self.values).T + self.start[None]
+            raw = routing.sum_trees(self.bin(X), *self.trees[:3], _unshared(self.values)).T + self.start[None]
         else:
-            raw = self._scores(self._bin_on_host(X))
+            raw = self._forest.scores(self._bin_on_host(X)).T
+            raw += np.asarray(self.start)
         return self._with_offset(raw, offset)
 
     def predict(self, X: Any, *, offset: Any = None, smooth: Any = None) -> Any:
@@ -112,13 +111,8 @@ class Model:
         if not (self.link or overrides(self.loss, "predict")):
             return raw
         if isinstance(raw, jax.core.Tracer) or self._link_is_traced:
-            return jax.vmap(self.inverse_link)(raw)  # type: ignore[arg-type]
-        with jax.enable_x64(), jax.core.eval_context():
-            link, size = self._compiled_link
-            padded = np.zeros((-(-max(len(raw), 1) // size), size, *np.shape(raw)[1:]))
-            padded.reshape(-1, *padded.shape[2:])[: len(raw)] = raw
-            blocks = [link(block) for block in padded]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[: len(raw)].copy(), *blocks)
+            return jax.vmap(cast(links.Link, self.inverse_link))(raw)
+        return self._link_on_host(np.asarray(raw, np.float64))
 
     def staged_predict_raw(self, X: Any, *, offset: Any = None) -> Iterator[np.ndarray]:
         """The scores after each round in turn."""
@@ -163,8 +157,8 @@ class Model:
         """
         from jaxboost.inspection.explanation import explain
 
-        _refuse_traced("explain", is_traced((X, offset)))
-        return explain(self, X, offset)
+        _refuse_traced("explain", self._is_traced or is_traced((X, offset)))
+        return explain(self, self._tree_shap, X, offset)
 
     def importances(self, kind: str = "influence", *, output: int | None = None) -> np.ndarray:
         """One number for each of `feature_names`.
@@ -283,21 +277,13 @@ class Model:
         return TreeShap(self.nodes, self.binner.source)
 
     @functools.cached_property
-    def _compiled_link(self) -> tuple[Callable[[np.ndarray], Any], int]:
-        """The inverse link on a block of float64 scores, and the rows in a block."""
-        block = np.zeros((max(_SCORES_AT_ONCE // self.n_outputs, 16), *[self.n_outputs] * (self.n_outputs > 1)))
-        link = trace(jax.vmap(self.inverse_link), block)  # type: ignore[arg-type]
-        return functools.partial(compiled(_call, link, block), link), len(block)
+    def _link_on_host(self) -> links.Link:
+        return links.on_host(cast(links.Link, self.inverse_link), self.n_outputs)
 
     def _bin_on_host(self, X: Any) -> np.ndarray:
         if isinstance(X, Encoded):
             return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, np))
         return self.binner.transform(X)
-
-    def _scores(self, bins: np.ndarray) -> np.ndarray:
-        raw = self._forest.scores(bins).T
-        raw += np.asarray(self.start)
-        return raw
 
     def _smooth_scores(self, X: Any, width: Any) -> Any:
         smoothing.check_width(width)
@@ -333,7 +319,3 @@ def _refuse_traced(what: str, traced: bool) -> None:
 def _unshared(tree: Any) -> Any:
     """New views of NumPy arrays. JAX 0.10 to 0.12 keep the precision that an array object was first traced in."""
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
-
-
-def _call(function: Callable[[Any], Any], argument: Any) -> Any:
-    return function(argument)

@@ -95,8 +95,16 @@ def test_one_model_predicts_in_both_precisions():
     np.testing.assert_array_equal(model.predict(NUMBERS), model.predict_raw(NUMBERS) * [0.1, 0.2, 0.3])
 
 
+@pytest.mark.parametrize("link", [jax.nn.sigmoid, jnp.exp, jax.nn.softmax])
+def test_common_links_match_jax_far_into_the_tails(link):
+    raw = np.array([[-800, -40, 0], [800, 40, 1e-9], [np.nan, 1, 2]])
+    with jax.enable_x64():
+        expected = np.asarray(link(raw.copy()))
+    np.testing.assert_allclose(random_model(NUMBERS, 3, loss=Linked(link)).apply_link(raw), expected, rtol=1e-14)
+
+
 def test_new_numbers_of_rows_compile_nothing(caplog):
-    model = random_model(table(False), 3, 3).replace(link="softmax")
+    model = random_model(table(False), 3, 3, loss=Linked(lambda raw: jnp.exp(raw) / jnp.exp(raw).sum()))
     rows = table(False).iloc[np.arange(2100) % 1500]
     model.predict(rows[:2], smooth=0.1)
     with jax.log_compiles():

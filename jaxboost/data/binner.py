@@ -131,24 +131,24 @@ class Binner:
         """The position of the feature that `argument` gives by name or position."""
         return position(key, self.names, len(self.features), argument)
 
-    def _match(self, table: Columns) -> Sequence[int]:
+    def match(self, table: Columns) -> Sequence[int]:
         """Where each feature is in `table`: by name if both have names, else by position."""
         if self.names and table.names:
             found = {name: index for index, name in enumerate(table.names)}
             if absent := [name for name in self.names if name not in found]:
                 raise ValueError(f"X lacks columns that the model was fitted on: {absent[:10]}.")
             return [found[name] for name in self.names]
-        self._check_width(table.n_columns)
+        self.check_width(table.n_columns)
         return range(table.n_columns)
 
-    def _check_width(self, width: int) -> None:
+    def check_width(self, width: int) -> None:
         if width != len(self.features):
             raise ValueError(f"X has {width} features, but the model is expecting {len(self.features)} features.")
 
     def transform(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Bin concrete rows into (rows, binned columns) uint8, comparing in each column's own precision."""
         table = X if isinstance(X, Columns) else open_table(X)
-        places = self._match(table)
+        places = self.match(table)
         limits.require("Cells in X", table.n_rows * len(self.source), limits.MAX_CELLS, "Pass fewer rows at a time.")
         out = np.empty((table.n_rows, len(self.source)), np.uint8) if out is None else out
         if table.matrix is not None and self._all_floats:

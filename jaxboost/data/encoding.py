@@ -3,6 +3,7 @@
 A number is itself and a time is its count of ticks. A category is its level's code, or `UNSEEN`. Missing is NaN.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -17,8 +18,10 @@ from jaxboost.kernels import host
 
 UNSEEN = -1
 _EXACT_IN_FLOAT32 = 2**24
+_FEATURES_KEPT = 256
 
 
+@functools.lru_cache(_FEATURES_KEPT)
 def encodes_as_itself(feature: Feature) -> bool:
     """Whether a feature's values are already what `encode` would give."""
     if not isinstance(feature, CategoryFeature):
@@ -27,6 +30,7 @@ def encodes_as_itself(feature: Feature) -> bool:
     return all(not isinstance(level, str) and 0 <= level < _EXACT_IN_FLOAT32 and level % 1 == 0 for level in levels)
 
 
+@functools.lru_cache(_FEATURES_KEPT)
 def level_codes(feature: CategoryFeature) -> np.ndarray:
     """Each level's code: itself if all are whole numbers that float32 holds, else its position. NaN for missing."""
     codes = feature.levels if encodes_as_itself(feature) else range(len(feature.levels))
@@ -39,7 +43,7 @@ def encode(binner: Binner, X: Any) -> Encoded:
     """A table as one float64 matrix."""
     table = open_table(X)
     out = np.empty((table.n_rows, len(binner.features)))
-    for index, (feature, place) in enumerate(zip(binner.features, binner._match(table), strict=True)):
+    for index, (feature, place) in enumerate(zip(binner.features, binner.match(table), strict=True)):
         with naming(table, place):
             column = table.read(place)
             if not isinstance(feature, CategoryFeature):
@@ -80,7 +84,7 @@ def float_matrix(binner: Binner, X: Any, xp: Any) -> Any:
     values = xp.asarray(X.values if isinstance(X, Encoded) else X)
     if values.ndim != 2:
         raise ValueError(f"X must be 2-D, rows by features, but has shape {values.shape}. For one row, use x[None].")
-    binner._check_width(values.shape[1])
+    binner.check_width(values.shape[1])
     return values.astype(xp.promote_types(values.dtype, xp.float32))
 
 

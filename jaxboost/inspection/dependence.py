@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxboost import limits
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
+from jaxboost.kernels import host
 from jaxboost.model import Model
 
 MAX_GRID_POINTS = 2**20
@@ -91,7 +91,7 @@ def _default_grid(feature: Feature, resolution: int) -> np.ndarray:
     return middles.view(feature.dtype) if isinstance(feature, TimeFeature) else middles
 
 
-def _as_array(values: Sequence[Any]) -> np.ndarray:
+def _as_array(values: Any) -> np.ndarray:
     array = np.asarray(values)
     return np.array(values, object) if array.dtype.kind == "U" else array  # keeps a number beside text a number
 
@@ -107,6 +107,11 @@ def _bin_grid(model: Model, position: int, values: Any) -> np.ndarray:
     return Binner((feature,), (name,), model.binner.max_bin).transform(
         Columns(len(array), 1, lambda _: column, (name,))
     )
+
+
+def _as_scores(model: Model, sums: np.ndarray) -> np.ndarray:
+    raw = sums + np.asarray(model.start)
+    return raw[:, 0] if model.n_outputs == 1 else raw
 
 
 def _over_leaves(model: Model, columns: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -125,16 +130,16 @@ def _over_leaves(model: Model, columns: np.ndarray, points: np.ndarray) -> np.nd
         for level in nodes.levels[2:]:
             weight[level] *= weight[nodes.parent[level]]
         means.append(nodes.sum_by_output(leaves, weight[leaves].T))
-    return model._with_offset(np.concatenate(means) + np.asarray(model.start)[None], None)
+    return _as_scores(model, np.concatenate(means))
 
 
 def _over_rows(model: Model, columns: np.ndarray, points: np.ndarray, X: Any, link: bool) -> Any:
     """The definition: set the features in every row, predict, and average."""
-    bins, means = model.bin(X), []
+    bins, forest, means = model.bin(X), host.Forest(model.trees, model.values), []
     if not len(bins):
         raise ValueError("X has no rows to average over.")
     for point in points:
         bins[:, columns] = point
-        raw = model._with_offset(model._scores(bins), None)
+        raw = _as_scores(model, forest.scores(bins).T)
         means.append(jax.tree.map(lambda values: values.mean(0), model.apply_link(raw) if link else raw))
     return jax.tree.map(lambda *each: np.stack(each), *means)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxboost import limits
 from jaxboost.data import encoding
 from jaxboost.data.features import Feature
+from jaxboost.inspection.tree_shap import TreeShap
 from jaxboost.model import Model
 
 MAX_VALUES = 2**31
@@ -44,12 +45,12 @@ class Explanation:
         return f"Explanation({', '.join(f'{size:,} {axis}' for size, axis in axes)})"
 
 
-def explain(model: Model, X: Any, offset: Any) -> Explanation:
+def explain(model: Model, tree_shap: TreeShap, X: Any, offset: Any) -> Explanation:
     """See `Model.explain`."""
-    bins, tree_shap = model.bin(X), model._tree_shap
+    bins = model.bin(X)
     size = len(bins) * model.n_features * model.n_outputs
     limits.require("Rows x features x outputs", size, MAX_VALUES, "Explain fewer rows at a time.")
-    base = np.tile(np.asarray(model.start, np.float64) + tree_shap.expected, (len(bins), 1))
-    values, base = tree_shap.values(bins), model._with_offset(base, offset)
-    values = values[..., 0] if model.n_outputs == 1 else values
-    return Explanation(values, base, np.asarray(model.encode(X).values), model.feature_names, model.binner.features)
+    encoded, outputs = model.encode(X), 0 if model.n_outputs == 1 else slice(None)
+    base = model.first_rounds(0).predict_raw(encoded, offset=offset) + tree_shap.expected[outputs]
+    values = tree_shap.values(bins)[..., outputs]
+    return Explanation(values, base, np.asarray(encoded.values), model.feature_names, model.binner.features)

@@ -15,7 +15,7 @@ def importances(model: Model, kind: str, output: int | None) -> np.ndarray:
     splits = np.flatnonzero(nodes.is_split)
     totals = np.zeros((nodes.trees_per_round, model.n_features))
     cells = nodes.first_output[splits], model.binner.source[nodes.column[splits]]
-    np.add.at(totals, cells, 1 if kind == "splits" else np.maximum(nodes.gain[splits], 0))
+    np.add.at(totals, cells, 1 if kind == "splits" else nodes.gain[splits].clip(0, np.finfo(np.float32).max))
     if output is not None:
         if nodes.outputs_per_tree > 1:
             raise ValueError("This model's outputs share their trees, so importances are for all of them together.")

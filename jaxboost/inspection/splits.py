@@ -8,9 +8,13 @@ import numpy as np
 
 from jaxboost.data import encoding
 from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, TimeFeature
+from jaxboost.kernels.interface import N_BINS
 from jaxboost.model import Model
 
 _LEVELS_SHOWN = 4
+_LOWEST_BINS = np.packbits(
+    (np.arange(N_BINS) > 0) & np.tri(N_BINS, dtype=bool), axis=1, bitorder="little"
+)  # row n: bins 1 to n
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,19 +39,18 @@ class Splits:
         nodes, binner = model.nodes, model.binner
         feature, categorical = binner.source[nodes.column], binner.categorical[nodes.column]
         every, n_values = np.arange(len(nodes)), binner.n_bins[nodes.column] - 1
-        bits = np.unpackbits(nodes.left_bins, axis=1, bitorder="little").view(bool)
-        values_left = bits[:, 1:] & (np.arange(LEVELS_PER_COLUMN) < n_values[:, None])
-        n_left = values_left.sum(1)
-        if (nodes.is_split & ~categorical & (values_left[:, 1:] > values_left[:, :-1]).any(1)).any():
+        values_left = nodes.left_bins & _LOWEST_BINS[n_values]
+        n_left = np.bitwise_count(values_left).sum(1, dtype=np.intp)
+        if (~categorical & (values_left != _LOWEST_BINS[n_left]).any(1)).any():
             raise ValueError("The model is damaged: a split on a number is not a threshold.")
-        yes_is_right = np.where(categorical, bits[:, 0], n_left == 0)
+        yes_is_right = np.where(categorical, nodes.goes_left(every, 0), n_left == 0)
 
         missing_bin = np.zeros(len(binner.source), np.intp)
         for index, each in enumerate(binner.features):
             if isinstance(each, CategoryFeature) and None in each.levels:
                 extra, place = divmod(each.levels.index(None), LEVELS_PER_COLUMN)
                 missing_bin[np.searchsorted(binner.source, index) + extra] = place + 1
-        missing_passes = bits[every, missing_bin[nodes.column]] != yes_is_right
+        missing_passes = nodes.goes_left(every, missing_bin[nodes.column]) != yes_is_right
         edge = np.where(categorical | (n_left == n_values), -1, n_left - 1)
         return cls(
             model, feature, categorical, edge, nodes.left + yes_is_right, nodes.left + ~yes_is_right, missing_passes

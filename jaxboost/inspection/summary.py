@@ -1,6 +1,6 @@
 """A model as HTML, for notebooks. It has no script and no style sheet, and takes its text colour from the page."""
 
-import dataclasses
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -38,21 +38,19 @@ def _faint(html: str) -> str:
     return f'<span style="opacity:.65">{html}</span>'
 
 
-def _table(title: str, rows: list[tuple[str, ...]]) -> str:
+def _table(title: str, rows: Sequence[tuple[str, ...]]) -> str:
     cells = ("".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in rows)
     body = "".join(f'<tr style="background:none">{row}</tr>' for row in cells)
-    return f'<b>{title}</b><table style="border-collapse:collapse;margin:2px 0;font:inherit;color:inherit">{body}</table>'
+    return (
+        f'<b>{title}</b><table style="border-collapse:collapse;margin:2px 0;font:inherit;color:inherit">{body}</table>'
+    )
 
 
 def _facts(model: Model) -> str:
     nodes, loss = model.nodes, model.loss
     detached = isinstance(loss, DetachedLoss)
     rows = [("Loss", _text(model.loss_name) + _faint(" (code not loaded)") * detached)]
-    fields = (
-        loss.fields
-        if isinstance(loss, DetachedLoss)
-        else {f.name: getattr(loss, f.name) for f in dataclasses.fields(loss)}
-    )  # type: ignore[arg-type]
+    fields = loss.fields if isinstance(loss, DetachedLoss) else vars(loss)
     shown = [(name, value) for name, value in fields.items() if _is_plain(value) and name != "n_outputs"]
     rows += [(f"&emsp;{_text(name)}", _text(_number(value))) for name, value in shown[:_FIELDS_SHOWN]]
     if model.inverse_link is not None:

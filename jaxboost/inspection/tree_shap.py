@@ -114,8 +114,8 @@ class TreeShap:
             part = np.where(follows, (1 - cover) / (t + (1 - t) * cover), -1 / (1 - t))  # (f - c) over its factor
             for level in levels[::-1]:
                 at, parent = level - root, nodes.parent[level]
-                credit = np.einsum("nrq,nrqk->rnk", weights * (part[at] - part[earlier[at]]), sums[at])
-                np.add.at(out[first : first + size, :, outputs], (slice(None), self.feature[parent]), credit)
+                credit = np.einsum("nrq,nrqk->nrk", weights * (part[at] - part[earlier[at]]), sums[at])
+                np.add.at(out[first : first + size, :, outputs].swapaxes(0, 1), self.feature[parent], credit)
                 sums[parent[::2] - root] = sums[at[::2]] + sums[at[1::2]]
 
 

@@ -5,7 +5,7 @@ The link is traced for one row. In the graph every value has one more axis in fr
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -57,7 +57,7 @@ class Graph:
         with jax.enable_x64():
             closed, returned = jax.make_jaxpr(link, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float64))
             values = self._call(closed, [raw])
-        results = {}
+        results: dict[str, Result] = {}
         for (path, kind), value in zip(jax.tree.leaves_with_path(returned), values, strict=True):
             full = "_".join([name, *re.findall(r"\w+", jax.tree_util.keystr(path))])
             full += f"_{len(results)}" * (full in results)
@@ -88,7 +88,7 @@ class Graph:
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(np.asarray, closed.consts), *arguments], strict=True))
 
         def read(atom: Any) -> Value:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+            return np.asarray(atom.val, cast(Any, atom.aval).dtype) if isinstance(atom, Literal) else known[atom]
 
         for step in jaxpr.eqns:
             inputs, name = list(map(read, step.invars)), step.primitive.name

@@ -25,7 +25,8 @@ def learning_curves(model: Any, metric: str | None = None, *, ax: Axes | None = 
     if metric is not None and metric not in metrics:
         raise ValueError(f"metric must be one of those recorded, {metrics}, not {metric!r}.")
     curves = _curves_of(model.history, metric)
-    ax, lines = ax or new_axes(6, 3.8), []
+    ax = ax or new_axes(6, 3.8)
+    lines: list[Any] = []
     for part, curve in curves.items():
         rounds = np.arange(1, len(curve) + 1)
         lines += ax.plot(rounds, curve, marker="o" if len(curve) == 1 else "")

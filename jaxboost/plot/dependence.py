@@ -82,7 +82,7 @@ def _lay_out(axis: Axis, grid: np.ndarray, name: str, categorical: bool) -> np.n
         places = np.arange(float(len(grid)))
         labels = [shortened("missing" if level is None else level, 20) for level in grid]
         crowded = axis.axis_name == "x" and len(labels) * max(map(len, labels)) > 50  # type: ignore[attr-defined]
-        slant = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+        slant: Any = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
         axis.set_ticks(places, labels, **PLAIN, **slant)
     elif grid.dtype.kind == "m":
         unit = next((unit for unit in _UNITS if np.abs(grid).max() >= np.timedelta64(3, unit)), "s")  # type: ignore[call-overload]

@@ -29,7 +29,7 @@ class Nodes:
 
     def __init__(self, trees: Structure, values: Any, n_columns: int) -> None:
         values = np.asarray(values, np.float64)
-        children, column, left_bins, gain, count = _one_axis_of_trees(Structure(*map(np.asarray, trees)), values)
+        children, column, left_bins, gain, count = _one_axis_of_trees(trees, values)
         self.n_outputs, self.trees_per_round = values.shape[1], np.shape(trees.column)[1]
         self.outputs_per_tree, self.n_trees = self.n_outputs // self.trees_per_round, len(children)
 
@@ -97,7 +97,9 @@ def _one_axis_of_trees(trees: Structure, values: np.ndarray) -> list[np.ndarray]
     shapes = (n_leaves - 1, 2), (n_leaves - 1,), (n_leaves - 1, 32), (n_leaves - 1,), (n_leaves,)
     matching = all(np.shape(a) == (n_rounds, n_trees, *shape) for a, shape in zip(trees, shapes, strict=True))
     _require(matching and n_leaves > 1 and n_outputs > 0, "its arrays do not have matching shapes")
-    return [np.reshape(array, (n_rounds * n_trees, *shape)) for array, shape in zip(trees, shapes, strict=True)]
+    return [
+        np.reshape(np.asarray(array), (n_rounds * n_trees, *shape)) for array, shape in zip(trees, shapes, strict=True)
+    ]
 
 
 def _levels(children: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
