@@ -14,7 +14,7 @@ from jax import Array
 from jaxboost import defaults, kernels, limits, rounds
 from jaxboost.config import Config, is_number
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
-from jaxboost.data.placement import outside_any_mesh
+from jaxboost.data.placement import for_caller, outside_any_mesh
 from jaxboost.diagnosis import explain_failure
 from jaxboost.kernels.sharded import ShardedKernels, laid_out
 from jaxboost.model import Model
@@ -103,18 +103,19 @@ class State:
     @property
     def raw(self) -> Array:
         """The training rows' scores, (rows,) or (rows, K), offsets included."""
-        raw = self.carry.raw[:, : self.setup.layout.sizes[0]]
+        layout = self.setup.layout
+        raw = for_caller(self.carry.raw, layout.mesh)[:, : layout.sizes[0]]
         return raw[0] if len(raw) == 1 else raw.T
 
     @property
     def round(self) -> Array:
         """The number of rounds so far."""
-        return self.carry.round
+        return for_caller(self.carry.round, self.setup.layout.mesh)
 
     @property
     def loss(self) -> Loss:
         """The loss, with its adapted and learned values."""
-        return self.setup.loss(self.carry.parameters)
+        return self.setup.loss(for_caller(self.carry.parameters, self.setup.layout.mesh))
 
     def with_loss(self, loss: Any, data: Dataset) -> "State":
         """Go on from the same scores under another loss."""
@@ -137,7 +138,7 @@ class State:
         else:
             stack = jnp.stack if is_traced(tuple(infos)) else np.stack
             reports = jax.tree.map(lambda *each: stack(each), *(info.report for info in infos))
-        return self.setup.model(self.start, self.carry.parameters, reports)
+        return self.setup.model(*for_caller((self.start, self.carry.parameters), self.setup.layout.mesh), reports)
 
 
 @contextlib.contextmanager
@@ -249,7 +250,8 @@ def step(state: State, data: Dataset) -> tuple[State, Info]:
         carry, report = run(_step, setup.on(data), state.carry)
         if not is_traced(report) and not report.healthy:
             raise explain_failure(setup.on(data), carry, data)
-        return State(setup, state.start, carry), Info(report, setup.history(report.losses))
+    report = for_caller(report, data.layout.mesh)
+    return State(setup, state.start, carry), Info(report, setup.history(report.losses))
 
 
 @jax.tree_util.register_static
@@ -288,4 +290,4 @@ def boost(data: Dataset, loss: Any, config: Config, *, metrics: Mapping[str, Any
         if not is_traced(reports) and not np.all(reports.healthy):
             carry, _, _ = run(_boost, problem, _Count(np.argmin(reports.healthy) + 1))
             raise explain_failure(problem, carry, data)
-        return setup.model(start, carry.parameters, reports)
+    return setup.model(*for_caller((start, carry.parameters, reports), data.layout.mesh))

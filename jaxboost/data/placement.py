@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxboost.data.team import Team
 from jaxboost.kernels import host
 from jaxboost.kernels.sharded import ROWS, split_along
+
+T = TypeVar("T")
 
 
 def row_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -75,6 +77,20 @@ def to_host(values: Any) -> np.ndarray:
         with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(values.dtype.itemsize == 8):
             values = _copy_to_all(values.sharding.mesh)(values)  # type: ignore[attr-defined]
     return np.asarray(values)
+
+
+def for_caller(tree: T, mesh: Mesh | None) -> T:
+    """Results from `mesh` in a form that the caller can compute with, whatever mesh it has set."""
+    if mesh is None:
+        return tree
+    theirs = jax.sharding.get_abstract_mesh()
+
+    def handed_over(values: Any) -> Any:
+        if not isinstance(values, jax.core.Tracer):
+            return to_host(values)
+        return values if theirs.empty else jax.sharding.reshard(values, NamedSharding(theirs, PartitionSpec()))
+
+    return jax.tree.map(handed_over, tree)
 
 
 @functools.cache

@@ -53,6 +53,14 @@ def slopes(kernels):
     return jax.device_get(jax.jit(jax.value_and_grad(function))(values))
 
 
+def final_loss_and_slope(data):
+    def final_loss(rate, data):
+        config = jb.Config(n_estimators=2, max_depth=1, learning_rate=rate, leaf_solver="newton")
+        return jb.boost(data, cases.Centred(), config).history["train"][-1]
+
+    return jax.device_get(jax.jit(jax.value_and_grad(final_loss))(0.3, data))
+
+
 def on_four_devices(folder):
     runs, begin_run = [], Run.__init__
     Run.__init__ = lambda run, *arguments: begin_run(run, *arguments) or runs.append(run)
@@ -74,6 +82,7 @@ def on_four_devices(folder):
     data = jb.Dataset(X, y, mesh=explicit)
     with jax.set_mesh(explicit):
         replaced = data.replace(sample_weight=weight).rows.weight
+        yield "transformed", final_loss_and_slope(data)
     yield "replaced", (np.asarray(replaced), replaced.sharding == data.rows.weight.sharding)
     yield "slopes", slopes(ShardedKernels(select("auto", "cpu"), data.layout.mesh))
     yield "other mesh", cases.failure(jb.fit, data, mesh=auto)
@@ -112,6 +121,10 @@ def test_rounds_are_compiled_once(sharded):
 
 def test_sharded_kernels_have_the_reference_derivatives(sharded):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), sharded["slopes"], slopes(Kernels()))
+
+
+def test_boost_works_under_jit_and_grad_whatever_mesh_is_set(sharded):
+    np.testing.assert_allclose(sharded["transformed"], final_loss_and_slope(jb.Dataset(*cases.table()[:2])), 1e-4)
 
 
 def test_replace_keeps_rows_on_their_devices(sharded):
