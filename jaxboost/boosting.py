@@ -120,7 +120,6 @@ class State:
     def with_loss(self, loss: Any, data: Dataset) -> "State":
         """Go on from the same scores under another loss."""
         with precision_of(data):
-            data = data.on_host()
             loss, n_outputs = prepared_loss(loss, data, len(self.carry.raw))
             objective = bind(loss, data.rows, n_outputs, self.setup.objective.kernels)
             hooks = bind_hooks(loss, data, n_outputs)
@@ -179,19 +178,19 @@ def set_up(data: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any])
     """Check the loss and the settings against the data, and trace them."""
     if not isinstance(config, Config):
         raise TypeError(_WRONG_ARGUMENTS)
-    data = data.on_host()
+    readable = data.on_host()
     with data.team.together():
-        return _set_up(data, loss, config, metrics)
+        return _set_up(data, readable, loss, config, metrics)
 
 
-def _set_up(data: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any]) -> Setup:
-    loss, n_outputs = prepared_loss(loss, data, config.n_outputs)
+def _set_up(data: Dataset, readable: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any]) -> Setup:
+    loss, n_outputs = prepared_loss(loss, readable, config.n_outputs)
     config = defaults.complete(config, data.n_rows, len(data.binner.features), n_outputs)
     chosen = kernels.select(config.kernels, data.layout.platform)
     if data.layout.mesh is not None:
         chosen = ShardedKernels(chosen, data.layout.mesh)
     scorers = tuple(
-        bind(prepared_loss(metric, data, n_outputs)[0], data.rows, n_outputs, chosen, derivatives=False)
+        bind(prepared_loss(metric, readable, n_outputs)[0], data.rows, n_outputs, chosen, derivatives=False)
         for metric in metrics.values()
     )
     objective, hooks = bind(loss, data.rows, n_outputs, chosen), bind_hooks(loss, data, n_outputs)

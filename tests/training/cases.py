@@ -17,12 +17,12 @@ def table(n_rows=N_TRAIN + N_VALID):
     X = pd.DataFrame(
         {
             "sorted": np.sort(random.normal(size=n_rows)),
-            "gappy": np.where(random.random(n_rows) < 0.2, np.nan, random.normal(size=n_rows)),
+            "noise": random.normal(size=n_rows),
             "town": np.where(late, random.choice(list("rstu"), n_rows), random.choice(list("pqr"), n_rows)),
             "late": late.astype(int),
         }
     )
-    y = X["sorted"] + X["gappy"].fillna(1) ** 2 + 2 * X["town"].isin(["q", "t"]) + random.standard_t(4, n_rows)
+    y = X["sorted"] + X["noise"] ** 2 + 2 * X["town"].isin(["q", "t"]) + random.standard_t(4, n_rows)
     return X, y.to_numpy(), random.integers(0, 4, n_rows).astype(float)
 
 

@@ -27,6 +27,7 @@ def datasets(train, valid, mesh=None):
     late = np.arange(len(y)) >= TRAIN[1].start
     y = {"value": y + 1e9 * late, "count": np.arange(len(y))}  # only late rows need float64
     X["code"], X["note"] = np.arange(len(X)) % 7, np.where(late, X["town"], None)
+    X["gappy"] = X["noise"].where(late)
     group = np.array([f"query {number}" for number in np.arange(len(X)) // 13 % 50])
 
     def rows(chosen):
