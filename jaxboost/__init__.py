@@ -10,11 +10,15 @@ from jaxboost.data.binner import Encoded
 from jaxboost.data.dataset import Dataset, EvalSet
 from jaxboost.io.model_file import load
 from jaxboost.model import Model
+from jaxboost.objective.check import check_loss
 from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, learned, static
+from jaxboost.training.cross_validate import CrossValidation, cross_validate
 from jaxboost.training.fit import fit
-from jaxboost.training.monitor import Progress
+from jaxboost.training.monitor import Interrupted, Progress
+from jaxboost.training.refit import refit
 
 if TYPE_CHECKING:
+    from jaxboost import plot as plot
     from jaxboost.estimators import Classifier, Regressor
 
 __version__ = "0.1.0"
@@ -23,29 +27,36 @@ __all__ = [
     "BatchLoss",
     "Classifier",
     "Config",
+    "CrossValidation",
     "Dataset",
     "Encoded",
     "EvalSet",
     "GroupLoss",
     "Info",
+    "Interrupted",
     "Loss",
     "Model",
     "Progress",
     "Regressor",
     "State",
     "boost",
+    "check_loss",
+    "cross_validate",
     "fit",
     "init",
     "learned",
     "load",
     "losses",
+    "refit",
     "static",
     "step",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """Import scikit-learn only for those who use it."""
+    """Import scikit-learn and matplotlib only for those who use them."""
+    if name == "plot":
+        return importlib.import_module("jaxboost.plot")
     if name in ("Classifier", "Regressor"):
         return getattr(importlib.import_module("jaxboost.estimators"), name)
     raise AttributeError(f"module 'jaxboost' has no attribute {name!r}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxboost.data.dataset import TRAIN, Rows
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
@@ -15,6 +16,7 @@ from jaxboost.objective.curvature import safe_curvature
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.newton import update_learned
 from jaxboost.objective.solvers import SOLVERS, Leaves
+from jaxboost.objective.solvers.leaves import SAVED
 from jaxboost.objective.start import best_constant
 from jaxboost.plan import Plan
 from jaxboost.trees.grow import grow
@@ -173,4 +175,5 @@ def _grow(problem: Problem, gradient: Array, curvature: Array, active: Array, ro
         table = table._replace(n_bins=jnp.where(plan.turns.due(round), table.n_bins, 1))
     trees, leaf = grow(kernels, table, growth, plan.shape)
     gain = jnp.minimum(trees.gain * targets.gain_unit[:, None], jnp.finfo(jnp.float32).max)
-    return trees._replace(gain=gain.astype(jnp.float32)), leaf
+    grown = trees._replace(gain=gain.astype(jnp.float32)), leaf
+    return jax.tree.map(lambda array: checkpoint_name(array, SAVED), grown)

@@ -153,7 +153,7 @@ def _plain(level: Any) -> Any:
     return level if level is None or type(level) in (int, float, bool) else str(level)
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
@@ -164,7 +164,7 @@ def _read_objects(values: Sequence[Any], declared: bool) -> Column:
         raise TypeError(f"Each argument must be a string, a number or a time ({error}).") from None
     positions = {value: position for position, value in enumerate(distinct)}
     codes = np.fromiter(map(positions.__getitem__, values), np.intp, len(values))
-    levels = [None if _is_missing(value) else value for value in distinct]
+    levels = [None if is_missing(value) else value for value in distinct]
 
     def all_are(kinds: Any) -> bool:
         return not declared and all(level is None or isinstance(level, kinds) for level in levels)

@@ -46,7 +46,7 @@ def line_search(
     def advance(state: tuple[Array, Bracket]) -> tuple[Array, Bracket]:
         count, old = state
         found = slope(old.step) / -slope_at_zero
-        under = (found < 0) | (capped & (count == 0) & (found < 1e-3))
+        under = (found < -tolerance / 8) | (capped & (count == 0) & (found < 1e-3))
         low, low_slope = jnp.where(under, old.step, old.low), jnp.where(under, found, old.low_slope)
         high, high_slope = jnp.where(under, old.high, old.step), jnp.where(under, old.high_slope, found)
         open_ended, width, rise = jnp.isinf(high), high - low, high_slope - low_slope
@@ -55,7 +55,7 @@ def line_search(
         done = old.done | (under & (found >= -tolerance)) | jnp.where(open_ended, capped, width <= tolerance * high)
         if zero.ndim:
             steepest = jnp.where(
-                high_slope > 0, jnp.maximum(high_slope, -low_slope), jnp.where(high_slope == 0, 1, jnp.inf)
+                high_slope > 0, jnp.maximum(high_slope, -low_slope), jnp.where(high_slope <= 0, 1, jnp.inf)
             )
             at_stake = jnp.where(done, 0, jnp.where(open_ended, 4 * low * -low_slope, width * steepest))
             gained = jnp.where(old.done, old.step, low)

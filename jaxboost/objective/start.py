@@ -4,6 +4,7 @@ The search looks around on a sample of rows, then polishes on all of them. With 
 time, keeps each where the loss still responds to it, and parts outputs that the loss treats alike.
 """
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ import numpy as np
 from jax import Array
 
 from jaxboost.objective.derivatives import Objective, RowObjective
+from jaxboost.objective.implicit import implicit
 from jaxboost.objective.newton import descend, learned_vector
 from jaxboost.objective.search import finest_tolerance, line_search
 
 _SAMPLE_ROWS = 2048
 _SWEPT_OUTPUTS = 32
 _SWEEPS = 4
-_NEWTON_STEPS = 4
+_NEWTON_STEPS = 3
 _LADDER = 2.0 ** np.arange(-8, 28)
 
 
@@ -29,6 +31,13 @@ class _Probe(NamedTuple):
     sensitivity: Array  # the sum of the rows' absolute slopes
     spread: Array  # how much the rows' losses differ
     responding: Array  # the share of rows that have a slope
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Fitted:
+    free: Array  # the outputs that may move
+    learned: tuple[bool, ...] = field(metadata={"static": True})
 
 
 class _Landscape(NamedTuple):
@@ -157,24 +166,29 @@ def _polish(land: _Landscape, constant: Array, free: Array) -> Array:
     )
 
 
-def _newton(
-    whole: _Landscape, sample: _Landscape, constant: Array, free: Array, learned: tuple[bool, ...]
-) -> tuple[Array, tuple]:
-    """Polish the free outputs and the learned fields together."""
-    vector, restore = learned_vector(whole.objective.parameters, learned)
-    n_outputs, vector = len(constant), vector.astype(constant.dtype)
+def _mean(land: _Landscape, fitted: _Fitted, point: Array) -> Array:
+    """The mean loss at a `point`: the constant, then the learned fields."""
+    n_outputs = len(land.offset)
+    restore = learned_vector(land.objective.parameters, fitted.learned)[1]
+    objective = land.objective.replace(parameters=restore(point[n_outputs:]))
+    constant = jnp.where(fitted.free, point[:n_outputs], jax.lax.stop_gradient(point[:n_outputs]))
+    return land._replace(objective=objective).total(constant) / objective.kernels.row_sums(objective.weight)
 
-    def mean(land: _Landscape, point: Array) -> Array:
-        objective = land.objective.replace(parameters=restore(point[n_outputs:]))
-        total = land._replace(objective=objective).total(jnp.where(free, point[:n_outputs], constant))
-        return total / objective.kernels.row_sums(objective.weight)
 
-    def improve(_: Array, point: Array) -> Array:
-        return point + descend(partial(mean, whole), point, partial(mean, sample))
+def _correction(point: Array, problem: tuple[_Landscape, _Fitted]) -> Array:
+    """The Newton step from `point`. A piecewise linear loss is first averaged over a window that holds its kink."""
+    function = partial(_mean, *problem)
+    slopes = jax.grad(function)
+    if problem[0].objective.straight:
+        window = (jnp.abs(point) + 1e-20) * finest_tolerance(point.dtype) ** 0.6
 
-    steps = _NEWTON_STEPS * (3 if any(learned) else 1)
-    point = jax.lax.fori_loop(0, steps, improve, jnp.concatenate([constant, vector]))
-    return jnp.where(free, point[:n_outputs], constant), restore(point[n_outputs:])
+        def slopes(point: Array) -> Array:
+            return jax.lax.map(lambda move: function(point + move) - function(point - move), jnp.diag(window)) / window
+
+    hessian = jax.lax.stop_gradient(jax.jacrev(slopes)(point))
+    scale = jnp.where(jnp.diagonal(hessian) > 0, jax.lax.rsqrt(jnp.diagonal(hessian)), 0)
+    inverse = jnp.linalg.pinv(hessian * scale[:, None] * scale[None], rtol=1e-5)  # a softmax has a flat direction
+    return -scale * (inverse @ (scale * slopes(point)))
 
 
 def best_constant(
@@ -196,11 +210,21 @@ def best_constant(
         constant, saturated, parted = jax.lax.fori_loop(0, 2, sweep_and_part, (constant, ~free, jnp.array(False)))
         free = ~saturated & ~parted  # a mixture's best constant may be a spike on one value
 
-    parameters, by_newton = objective.parameters, 1 < n_outputs <= _SWEPT_OUTPUTS and not objective.straight
+    by_newton = 1 < n_outputs <= _SWEPT_OUTPUTS and not objective.straight
     if not by_newton:
         constant = _polish(whole, constant, free)
+    vector, restore = learned_vector(objective.parameters, learned)
+    point, fitted = (
+        jnp.concatenate([constant, jax.lax.stop_gradient(vector).astype(constant.dtype)]),
+        _Fitted(free, learned),
+    )
     if by_newton or any(learned):
-        constant, fitted = _newton(whole, sample, constant, free, learned)
-        parameters = tuple(new if own else old for new, old, own in zip(fitted, parameters, learned, strict=True))
+
+        def improve(_: Array, point: Array) -> Array:
+            return point + descend(partial(_mean, whole, fitted), point, partial(_mean, sample, fitted))
+
+        point = jax.lax.fori_loop(0, _NEWTON_STEPS * (3 if any(learned) else 1), improve, point)
+    point = implicit(_correction, point, (_Landscape(objective, offset), fitted))
     # Autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet, and balanced classes start there.
-    return jnp.where(constant == 0, 2.0**-60, constant), parameters
+    constant = point[:n_outputs]
+    return constant + jnp.where(constant == 0, 2.0**-60, 0).astype(constant.dtype), restore(point[n_outputs:])

@@ -25,6 +25,15 @@ class EarlyStopping:
     def stopped(self) -> bool:
         return len(self.curve) - self._last_real_gain >= self.patience
 
+    def chosen_rounds(self) -> int:
+        """The number of rounds with the least loss."""
+        if self.curve and not self.best_rounds:
+            raise ValueError(
+                "The loss on the held-out rows or eval_set was not finite in any round, so it cannot choose the number "
+                "of rounds. Look for targets outside the loss's domain; jaxboost.check_loss(loss, y) finds them."
+            )
+        return self.best_rounds
+
     def update(self, loss: float) -> None:
         self.curve.append(loss)
         if self.best_rounds == 0 or loss < self.curve[self.best_rounds - 1]:

@@ -15,6 +15,10 @@ def auto(leaves: Leaves) -> Array:
     trusted, opening = leaves.trusted[:, None], (leaves.reach == 0).all()
     first = jnp.where(trusted, jnp.clip(leaves.rate.max(), 1 / 3, 1), leaves.first_step(direction))
     # The first round has no earlier one to give it a scale. Solving it closely keeps the loss's units out of the model.
-    tolerance, slack = jnp.where(opening, 1e-5, _TOLERANCE), jnp.where(opening, 0, _SLACK)
-    found = leaves.search(direction, first, tolerance, slack=slack, capped=trusted, outputs_together=coupled)
+    # So is every round of a smooth loss in float64, where a derivative of training is expected to be exact.
+    closely = opening | (direction.dtype == jnp.float64 and not leaves.objective.straight)
+    tolerance, slack = jnp.where(closely, 1e-5, _TOLERANCE), jnp.where(closely, 0, _SLACK)
+    found = leaves.search(
+        direction, first, tolerance, slack=slack, capped=trusted, outputs_together=coupled, at_once=True
+    )
     return jnp.where(trusted & jnp.isinf(found.high), direction, found.step * direction * leaves.shrinkage)

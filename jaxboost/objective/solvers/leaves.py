@@ -1,17 +1,22 @@
 """The problem that a leaf solver is given."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxboost.objective import search
 from jaxboost.objective.derivatives import Objective, RowObjective
+from jaxboost.objective.implicit import implicit
 from jaxboost.objective.newton import newton_direction
 
 FULL_HESSIAN_OUTPUTS = 8
+SAVED = "saved"  # names what a backward pass keeps rather than recomputes
 
 
 class Leaves(NamedTuple):
@@ -78,23 +83,86 @@ class Leaves(NamedTuple):
         capped: ArrayLike = False,
         outputs_together: ArrayLike = False,
         leaves_together: bool = False,
+        at_once: bool = False,
     ) -> search.Bracket:
         """Search along `direction`, with one step size for each value unless some are to move together.
 
-        A loss that couples rows always moves a tree's leaves together.
+        Each output is searched with the others held still, or for speed with all of them moving `at_once`. A loss that
+        couples rows always moves a tree's leaves together. The steps are differentiated implicitly.
         """
-        leaves, direction, first = jax.lax.stop_gradient((self, direction, first))
+        pooling = _Pooling(leaves_together or self.objective.couples_rows, at_once or len(direction) == 1)
+        line = _Line(self, direction, jnp.asarray(outputs_together), pooling)
+        fixed = jax.lax.stop_gradient(line)
+        slope_at_zero = fixed.pooled(fixed.leaves.gradient)
+        found = search.line_search(fixed.slope, slope_at_zero, jax.lax.stop_gradient(first), tolerance, slack, capped)
+        found = jax.tree.map(lambda array: checkpoint_name(array, SAVED), found)
+        on_slope = jnp.isinf(found.high) | (found.low_slope >= -jnp.asarray(tolerance))
+        least = found.step * search.finest_tolerance(direction.dtype) ** 0.45
+        window = jnp.maximum(jnp.where(on_slope, 0, found.high - found.low), least)
+        return found._replace(step=implicit(_correction, found.step, (line, window)))
 
-        def pooled(slopes: Array) -> Array:
-            slopes = jnp.where(direction == 0, 0, slopes * direction)
-            if leaves_together or self.objective.couples_rows:
-                slopes = slopes.sum(1, keepdims=True)
-            return jnp.where(outputs_together, slopes.sum(0, keepdims=True), slopes) if len(slopes) > 1 else slopes
 
-        def slope(step: Array) -> Array:
-            return pooled(leaves.slopes(step * direction))
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Pooling:
+    leaves: bool
+    at_once: bool
 
-        return search.line_search(slope, pooled(leaves.gradient), first, tolerance, slack, capped)
+
+class _Line(NamedTuple):
+    """The loss along a direction, as a function of the step sizes."""
+
+    leaves: Leaves
+    direction: Array
+    outputs_together: Array
+    pooling: _Pooling
+
+    def _pool_leaves(self, per_leaf: Array) -> Array:
+        return per_leaf.sum(1, keepdims=True) if self.pooling.leaves else per_leaf
+
+    def pooled(self, slopes: Array) -> Array:
+        """The derivative by each step size, from the derivative by each value."""
+        slopes = self._pool_leaves(jnp.where(self.direction == 0, 0, slopes * self.direction))
+        return jnp.where(self.outputs_together, slopes.sum(0, keepdims=True), slopes) if len(slopes) > 1 else slopes
+
+    def _by_output(self, measure: Callable[[Array], Array], step: Array, change: Array) -> Array:
+        """Row k of `measure(values)`, where output k and those that move with it have stepped `step + change`."""
+        if len(step) == 1:
+            return measure((step + change) * self.direction)
+
+        def one(k: Array) -> Array:
+            moving = ((jnp.arange(len(step)) == k) | self.outputs_together)[:, None]
+            return measure(jnp.where(moving, step + change, step * self.pooling.at_once) * self.direction)[k]
+
+        return jax.lax.map(one, jnp.arange(len(step)))
+
+    def slope_nearby(self, step: Array, change: Array) -> Array:
+        return self._by_output(lambda values: self.pooled(self.leaves.slopes(values)), step, change)
+
+    def slope(self, step: Array) -> Array:
+        if self.pooling.at_once:
+            return self.pooled(self.leaves.slopes(step * self.direction))
+        return self.slope_nearby(step, jnp.zeros_like(step))
+
+    def loss_nearby(self, step: Array, change: Array) -> Array:
+        def losses(values: Array) -> Array:
+            terms = self.leaves.objective.terms(self.leaves.scores(values))
+            sums = self.leaves.sums(jnp.broadcast_to(terms[None], self.leaves.leaf.shape))
+            return self._pool_leaves(jnp.broadcast_to(sums, values.shape))
+
+        return self._by_output(losses, step, change)
+
+
+def _correction(step: Array, problem: tuple[_Line, Array]) -> Array:
+    """The Newton step on the loss averaged over a window. A window that holds a kink makes the step follow that kink."""
+    line, window = problem[0], jax.lax.stop_gradient(problem[1])
+    fixed = jax.lax.stop_gradient(line)
+    bend = fixed.slope_nearby(step, window) - fixed.slope_nearby(step, -window)
+    usable = (bend > 0) & jnp.isfinite(bend)
+    window = jnp.where(usable, window, 0)
+    return -(line.loss_nearby(step, window) - line.loss_nearby(step, -window)) * _ratio(
+        usable, jnp.where(usable, bend, 0)
+    )
 
 
 def _ratio(top: Array, bottom: Array) -> Array:

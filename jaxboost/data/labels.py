@@ -1,0 +1,113 @@
+"""Class labels and their integer codes."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data.columns import as_narwhals, is_missing
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    labels: np.ndarray  # in the order of their codes
+    multilabel: bool = False  # then the labels are column numbers
+
+    @classmethod
+    def fit(cls, y: Any, weight: np.ndarray | None, keep_declared_order: bool) -> tuple["Classes", np.ndarray]:
+        """The classes in `y`, and its codes. They are sorted, unless an ordered categorical's order is to be kept."""
+        values = _read(y)
+        if values.ndim == 2:
+            classes = cls(np.arange(values.shape[1]), multilabel=True)
+            return classes, classes.encode(values)
+        if weight is not None and len(weight) != len(values):
+            raise ValueError(f"y has {len(values):,} rows, but X has {len(weight):,}. Give one label for each row.")
+        counted = values if weight is None else values[weight > 0]
+        try:
+            labels = np.unique(counted)
+        except TypeError:
+            _refuse_missing(values, weight)
+            raise ValueError("Unknown label type: y mixes text with other values. Give all labels one type.") from None
+        if any(map(is_missing, labels.tolist())):
+            _refuse_missing(values, weight)
+        if labels.dtype == object and len(labels) and not isinstance(labels[0], str):
+            labels = np.array(labels.tolist())
+        if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == np.round(labels))).all():
+            raise ValueError("Unknown label type: y is continuous or infinite, not class labels. Use Regressor.")
+        if len(labels) == 1:
+            raise ValueError(f"y has only one class, {labels.tolist()[0]!r}. A classifier needs at least two.")
+        if keep_declared_order and len(labels) > 2 and (declared := _declared_order(y)):
+            labels = labels[np.argsort([declared.index(label) for label in labels.tolist()])]
+        classes = cls(labels)
+        if len(counted) == len(values):
+            return classes, classes.encode(values)
+        codes = np.zeros(len(values), np.int32)
+        codes[weight > 0] = classes.encode(counted)  # type: ignore[operator]
+        return classes, codes
+
+    def encode(self, y: Any) -> np.ndarray:
+        """Each label's code."""
+        values = _read(y)
+        if self.multilabel:
+            if not np.isin(values, (0, 1)).all():
+                raise ValueError(
+                    "A 2-D y must hold only 0 and 1, one label for each column. For several multi-class targets, "
+                    "use sklearn.multioutput.MultiOutputClassifier."
+                )
+            return values.astype(np.int32)
+        order = np.argsort(self.labels).astype(np.int32)
+        if unknown := list(
+            set(values.tolist() if values.dtype == object else np.unique(values).tolist()) - set(self.labels.tolist())
+        ):
+            raise ValueError(f"eval_set has the label {unknown[0]!r}, which is not among the training classes.")
+        return order[np.searchsorted(self.labels[order], values)]
+
+    def weights(self, class_weight: Any, codes: np.ndarray, weight: np.ndarray | None) -> np.ndarray | None:
+        """Each class's weight, by code."""
+        if class_weight is None:
+            return None
+        if self.multilabel:
+            raise ValueError("class_weight needs one label for each row. Use sample_weight, or weigh in the loss.")
+        if isinstance(class_weight, str) and class_weight == "balanced":
+            return 1 / np.bincount(codes, weight)
+        labels = self.labels.tolist()
+        if not isinstance(class_weight, dict) or (
+            class_weight.keys() - set(labels) and set(labels) - class_weight.keys()
+        ):
+            raise ValueError(f'class_weight must be "balanced" or a dict with keys in {labels}, not {class_weight!r}.')
+        weights = np.array([class_weight.get(label, 1) for label in labels], float)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative, not {class_weight!r}.")
+        return weights
+
+
+def _read(y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError("A classifier requires y to be passed, but the target y is None.")
+    values = np.asarray(y)
+    if values.dtype.kind == "U" and isinstance(y, list) and any(map(is_missing, np.array(y, object).ravel())):
+        values = np.array(y, object)  # or else NaN would become the class "nan"
+    if values.ndim == 2 and values.shape[1] == 1:
+        from sklearn.exceptions import DataConversionWarning
+
+        message = "A column-vector y was passed when a 1d array was expected. It is read as one label for each row."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        return values[:, 0]
+    if values.ndim not in (1, 2) or values.dtype.kind == "c":
+        raise ValueError(f"Unknown label type: y must be an array of class labels, not {y!r:.60}.")
+    return values
+
+
+def _refuse_missing(values: np.ndarray, weight: np.ndarray | None) -> None:
+    for row, label in enumerate(values.tolist()):
+        if is_missing(label) and (weight is None or weight[row] > 0):
+            raise ValueError(f"y is missing (NaN) in row {row}. Drop such rows or give them weight 0.") from None
+
+
+def _declared_order(y: Any) -> list[Any]:
+    if (series := as_narwhals(y, "series")) is None:
+        return list(y.categories) if getattr(y, "ordered", False) else []
+    import narwhals as nw
+
+    return series.cat.get_categories().to_list() if nw.is_ordered_categorical(series) else []
