@@ -98,21 +98,23 @@ def _jump(land: _Landscape, constant: Array, moving: Array, n_train: Array) -> A
 
 
 def _walk(land: _Landscape, constant: Array, moving: Array, slope: Array) -> tuple[Array, Array]:
-    """Move downhill to the first minimum. If the loss stops responding first, stay where it responds most."""
+    """Move downhill to the first minimum. If the loss stops responding first, stop while it still does."""
     direction, ladder = -jnp.sign(slope), jnp.asarray(_LADDER, constant.dtype)
     values = constant[jnp.argmax(moving)] + direction * ladder
     found = land.probe_each(constant, moving, values)
     descending = jnp.cumprod(found.slope * direction < 0).astype(bool)
     response = jnp.abs(values) * found.sensitivity / found.spread
-    faded = response < 0.01 * jax.lax.cummax(jnp.where(descending, response, 0))
-    saturates = (descending[:-2] & faded[1:-1] & faded[2:]).any()
-    most_responsive = ladder[jnp.argmax(jnp.where(descending & (jnp.cumsum(faded) == 0), response, 0))]
+    peak = jax.lax.cummax(jnp.where(descending, response, 0))
+    fading = (response[1:] < 0.1 * peak[1:]) & (response[1:] < response[:-1])
+    saturates = (descending[:-2] & fading[:-1] & fading[1:]).any()
+    weak = jnp.argmax((response < 0.25 * peak) & (jnp.append(response[1:], 0) < response))
+    responsive = ladder[jnp.maximum(weak - 1, 0)]
 
     along = jnp.where(moving, direction, 0)
     first = ladder[jnp.minimum(descending.sum(), len(ladder) - 1)]
     to_go = jnp.where(saturates, 0, -jnp.abs(slope))
     step = line_search(lambda t: land.slopes(constant + t * along) @ along, to_go, first, 1e-4).step
-    return constant + jnp.where(saturates, most_responsive, step) * along, saturates
+    return constant + jnp.where(saturates, responsive, step) * along, saturates
 
 
 def _twins(gradient: Array, k: Array) -> Array:
@@ -128,6 +130,7 @@ def _sweep(land: _Landscape, constant: Array, n_train: Array) -> tuple[Array, Ar
     def move(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         (constant, saturated), k = state, i % n_outputs
         moving = _twins(land.gradient(constant), k)
+        constant = jnp.where(moving & saturated, 0, constant)  # or each sweep would take it further out
         here = land.probe(constant, moving)
         stuck = ~jnp.isfinite(here.value + here.slope) | (here.responding < 0.5)
         constant = jax.lax.cond(stuck, lambda: _jump(land, constant, moving, n_train), lambda: constant)
