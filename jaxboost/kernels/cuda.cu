@@ -31,7 +31,7 @@ struct alignas(16) Record {
 __device__ inline int TileRow(int tile, int item) { return tile * kTile + item * THREADS + threadIdx.x; }
 
 // Adds the number of rows in each slot to `counts`. Shared memory: n_slots.
-KERNEL count_slots(const int* __restrict__ slot, int* counts, int n_rows, int n_slots) {
+KERNEL count_slots(const uint16* __restrict__ slot, int* counts, int n_rows, int n_slots) {
   int own[ITEMS];
   UNROLLED(i, ITEMS) own[i] = TileRow(blockIdx.x, i) < n_rows ? slot[TileRow(blockIdx.x, i)] : n_slots;
   EACH(s, n_slots) shared[s] = 0;
@@ -43,7 +43,7 @@ KERNEL count_slots(const int* __restrict__ slot, int* counts, int n_rows, int n_
 
 // Writes the records of each slot's rows side by side, in no fixed order. `cursor` moves from each slot's first
 // record to its end. Shared memory: n_slots.
-KERNEL group_rows(const int* __restrict__ slot, const int* __restrict__ statistics, int* cursor,
+KERNEL group_rows(const uint16* __restrict__ slot, const int* __restrict__ statistics, int* cursor,
                   Record* __restrict__ records, int n_rows, int n_slots) {
   int own[ITEMS], rank[ITEMS];
   UNROLLED(i, ITEMS) own[i] = TileRow(blockIdx.x, i) < n_rows ? slot[TileRow(blockIdx.x, i)] : n_slots;
@@ -136,11 +136,14 @@ KERNEL leaf_sums(const int* __restrict__ values, const uint16* __restrict__ leaf
   int *peak = shared, *digits = shared + n_cells;
   int value[ITEMS], cell[ITEMS];
   UNROLLED(i, ITEMS) {
-    const int row = TileRow(tile, i);
-    value[i] = row < n_rows ? values[int64{channel} * n_rows + row] : 0;
-    cell[i] = row < n_rows ? leaf[int64{channel % n_trees} * n_rows + row] : 0;
+    const int row = min(TileRow(tile, i), n_rows - 1);
+    value[i] = values[int64{channel} * n_rows + row];
+    cell[i] = leaf[int64{channel % n_trees} * n_rows + row];
   }
-  UNROLLED(i, ITEMS) cell[i] = cell[i] * n_copies + (threadIdx.x & (n_copies - 1));
+  UNROLLED(i, ITEMS) {
+    if (TileRow(tile, i) >= n_rows) value[i] = 0;
+    cell[i] = cell[i] * n_copies + (threadIdx.x & (n_copies - 1));
+  }
   EACH(i, 4 * n_cells) shared[i] = 0;
   __syncthreads();
   UNROLLED(i, ITEMS) atomicMax(&peak[cell[i]], max(value[i] >> kFraction & kSpecial, 1));

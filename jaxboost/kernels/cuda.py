@@ -100,7 +100,7 @@ class CudaKernels(GpuKernels):
     def histogram(self, table: Table, statistics: Array, slot: Array, n_slots: int) -> Array:
         if n_slots > _SMALL_SHARED:
             return super().histogram(table, statistics, slot, n_slots)
-        (n_rows, n_columns), n_planes, slot = table.bins.shape, len(statistics), slot.astype(jnp.int32)
+        (n_rows, n_columns), n_planes, slot = table.bins.shape, len(statistics), slot.astype(jnp.uint16)
         defines = self.defines(n_planes, n_columns)
         launch, strip = functools.partial(self._launch, defines=defines), dict(defines)["STRIP"]
         over_rows = functools.partial(

@@ -236,7 +236,7 @@ class _Grower:
         best = progress.best
         leaf = self.kernels.partition(self.table, progress.leaf, best.column, best.left_bins, right_leaf)
 
-        pair = jnp.stack([chosen, born])
+        both, pair = jax.tree.map(lambda *sides: jnp.concatenate(sides), left, right), jnp.stack([chosen, born])
         pair = jnp.where((left.total[:, COUNT] <= right.total[:, COUNT])[None], pair, pair[::-1])
         if queue is None:
             pair = jnp.where((self._can_split(left) | self._can_split(right))[None], pair, size)
@@ -245,7 +245,7 @@ class _Grower:
         return progress._replace(
             structure=structure,
             n_leaves=progress.n_leaves + real.sum(dtype=jnp.int32),
-            leaves=_put(_put(progress.leaves, chosen, left), born, right),
+            leaves=_put(progress.leaves, jnp.concatenate([chosen, born]), both),
             best=best._replace(gain=best.gain.at[chosen].set(0, mode="drop")),
             leaf=leaf,
             newborn=pair,
