@@ -15,7 +15,7 @@ from jaxboost import Config, Dataset, boosting, rounds
 from jaxboost.kernels import GpuKernels, TpuKernels, cuda, native, nvrtc
 from jaxboost.kernels.host import padded_size
 from jaxboost.kernels.sharded import ROWS, ShardedKernels
-from jaxboost.memory import program_bytes
+from jaxboost.memory import program_bytes, readable
 
 N_ROWS, N_COLUMNS = padded_size(10_000_000), 28
 LEVEL_WISE, BEST_FIRST = Config(max_depth=8, max_leaves=None), Config(max_depth=None, max_leaves=128)
@@ -33,10 +33,6 @@ H100 = """
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.library() is None, reason="needs nvidia-cuda-nvrtc")
 needs_plugin = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax-cuda13-plugin")
-
-
-def h100s(hosts=1, each=1):
-    return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x{hosts}x{each}").devices
 
 
 def logistic(raw, y):
@@ -112,12 +108,19 @@ def test_a_compiler_error_is_raised_with_its_log():
 
 
 @needs_plugin
-@pytest.mark.parametrize(("name", "config"), [("xla", BEST_FIRST), ("cuda", LEVEL_WISE)])
-def test_a_round_compiles_for_an_h100_in_little_memory(name, config):
-    devices = h100s()
+@pytest.mark.parametrize(
+    ("name", "config", "hosts", "each", "n_rows"),
+    [("xla", BEST_FIRST, 1, 1, N_ROWS), ("cuda", LEVEL_WISE, 1, 1, N_ROWS), ("cuda", LEVEL_WISE, 8, 8, 10**9)],
+    ids=["xla", "cuda", "cuda on 64"],
+)
+def test_a_round_compiles_for_h100s_in_little_memory(name, config, hosts, each, n_rows):
     if name == "cuda" and (nvrtc.library() is None or native.library() is None):
         pytest.skip("needs nvidia-cuda-nvrtc and the compiled library")
+    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x{hosts}x{each}").devices
     kernels = cuda.for_device(devices[0]) if name == "cuda" else GpuKernels()
-    compiled = traced_round(kernels, config, devices).lower().compile()
-    assert program_bytes(compiled) < 160 * N_ROWS  # the bins alone are 56 bytes a row
-    assert (cuda.LAUNCH in compiled.as_text()) == (name == "cuda")
+    compiled = traced_round(kernels, config, devices, n_rows).lower().compile()
+    print(f"{name}, {n_rows:,} rows: {readable(program_bytes(compiled))} on each of {len(devices)}")
+    assert program_bytes(compiled) < 160 * n_rows / len(devices)  # the bins alone are 56 bytes a row
+    text = compiled.as_text()
+    assert (cuda.LAUNCH in text) == (name == "cuda")
+    assert not re.search("all-gather|all-to-all|collective-permute", text)  # only sums cross between devices
