@@ -45,7 +45,9 @@ def _need(arrays: Any, program: Any) -> str:
     if program is not None:
         # A TPU refuses to compile what will not fit. Its own message, which is quoted, then has the size.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            return f"about {readable(program_bytes(program.lower(*arrays).compile()))}"
+            compiled = program.lower(*arrays).compile()
+            unread = max(array_bytes(arrays) - compiled.memory_analysis().argument_size_in_bytes, 0)
+            return f"about {readable(program_bytes(compiled) + unread)}"
     return f"at least {readable(array_bytes(arrays))}"
 
 

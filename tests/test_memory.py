@@ -15,6 +15,13 @@ def test_a_program_too_large_for_any_device_gives_its_size():
         program(*arguments).block_until_ready()
 
 
+def test_donated_and_unread_arguments_count():
+    program, arguments = jax.jit(lambda x, _: x + 1, donate_argnums=0), (jnp.zeros(2**18), jnp.zeros(2**19))
+    with pytest.raises(MemoryError, match=r"about 3\.0 MiB"), explain_exhaustion("Training", arguments, program):
+        program(*arguments)
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+
 def test_without_a_program_the_arrays_are_counted():
     arrays = {"bins": np.broadcast_to(np.uint8(0), (2**30, 2)), "y": np.broadcast_to(np.float32(0), 2**28), "no": None}
     with pytest.raises(MemoryError, match=r"at least 3\.0 GiB"), explain_exhaustion("This Dataset", arrays):
