@@ -24,7 +24,7 @@ def table(times=True):
             "colour": rng.choice(np.array(["red", "green", "blue", None]), n),
             "town": np.array([f"town {i % 300}" for i in range(n - 2)] + [None, None], object),
             "code": pd.Categorical(rng.choice([3, 7, 40, 100_000], n)),
-            "when": np.datetime64("2020-01-01", "us") + rng.integers(10**13, size=n),
+            "when": np.datetime64("2020-01-01", "us") + rng.integers(10**13, size=n).astype("m8[us]"),
         }
     )
     return frame if times else frame.drop(columns="when")

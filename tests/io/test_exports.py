@@ -182,8 +182,12 @@ def test_a_loaded_model_without_its_loss(through, tmp_path):
     ("column", "dtype", "message"),
     [
         (2**60 + np.arange(50), "float64", "'it' holds integers past"),
-        (np.datetime64("2020-01-01", "ns") + np.arange(50), "float64", "'it' holds times in nanoseconds"),
-        (np.datetime64("2020-01-01") + np.arange(50), "float32", "'it' has values that float32 cannot"),
+        (
+            np.datetime64("2020-01-01", "ns") + np.arange(50).astype("m8[ns]"),
+            "float64",
+            "'it' holds times in nanoseconds",
+        ),
+        (np.arange("2020-01", "2020-03", dtype="M8[D]"), "float32", "'it' has values that float32 cannot"),
         (20240100 + np.arange(50), "float32", "'it' has values that float32 cannot"),
         (np.arange(50), "float16", "dtype must be"),
     ],
