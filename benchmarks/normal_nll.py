@@ -22,8 +22,9 @@ TABLES = ["yacht", "energy", "concrete", "power", "kin8nm", "naval", "protein"]
 
 
 def ours(X, y, X_test):
-    predicted = jaxboost.fit(X, y, loss=jaxboost.losses.Normal()).predict(X_test)
-    return predicted[:, 0], predicted[:, 1]
+    model = jaxboost.fit(X, y, loss=jaxboost.losses.Normal())
+    predicted = model.loss.parameters(model.predict_raw(X_test))
+    return predicted["loc"], predicted["scale"]
 
 
 def ngboost(X, y, X_test):

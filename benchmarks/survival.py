@@ -11,6 +11,7 @@ import argparse
 import numpy as np
 import xgboost
 from real_tables import load, mean_and_error
+from scipy.special import logsumexp
 from sklearn.model_selection import KFold, train_test_split
 
 import jaxboost
@@ -21,7 +22,7 @@ TABLES = {"flchain": "futime", "support2": "d_time"}
 def partial_likelihood_loss(raw, time, event):
     """Breslow's negative log partial likelihood, for each event."""
     at_risk = time[None] >= time[event, None]
-    return np.mean(np.log(at_risk @ np.exp(raw)) - raw[event])
+    return np.mean(logsumexp(np.where(at_risk, raw, -np.inf), axis=1) - raw[event])
 
 
 def concordance(raw, time, event):

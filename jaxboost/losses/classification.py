@@ -15,10 +15,12 @@ from jaxboost.losses.domain import (
     require_targets,
     target_array,
 )
+from jaxboost.losses.statistics import weighted_mean
 from jaxboost.objective.loss import Loss, learned
 
 _OTHER_LABELS = "For other labels, use jaxboost.Classifier."
 _MOST_GRADES = 256
+_LEAST_SHARE = 1e-12  # a class with no rows would start at minus infinity
 _LEAST_GAP = 1e-6  # between cut points; a grade that no training row has would close its gap altogether
 
 
@@ -31,6 +33,14 @@ def _log_loss(raw: Array, y: Array) -> Array:
 def _bernoulli_variance(raw: Array) -> Array:
     odds = jnp.exp(jnp.where(raw >= 0, -raw, raw))
     return odds / (1 + odds) ** 2
+
+
+def _log_share(y: Array, weight: Array) -> Array:
+    return jnp.log(jnp.maximum(weighted_mean(y, weight), _LEAST_SHARE))
+
+
+def _log_odds(y: Array, weight: Array) -> Array:
+    return _log_share(y, weight) - _log_share(1 - y.astype(weight.dtype), weight)
 
 
 def _require_probabilities(loss: Loss, y: np.ndarray) -> None:
@@ -47,6 +57,9 @@ class Logistic(Loss):
 
     def predict(self, raw: Array) -> Array:
         return jax.nn.sigmoid(raw)
+
+    def start(self, y: Array, weight: Array) -> Array:
+        return _log_odds(y, weight)
 
     def curvature(self, raw: Array, y: Array) -> Array:
         return _bernoulli_variance(raw)
@@ -68,6 +81,9 @@ class Multilabel(Loss):
 
     def predict(self, raw: Array) -> Array:
         return jax.nn.sigmoid(raw)
+
+    def start(self, y: Array, weight: Array) -> Array:
+        return _log_odds(y, weight)
 
     def curvature(self, raw: Array, y: Array) -> Array:
         return _bernoulli_variance(raw)
@@ -97,6 +113,13 @@ class Softmax(Loss):
 
     def predict(self, raw: Array) -> Array:
         return jax.nn.softmax(raw)
+
+    def start(self, y: Array, weight: Array) -> Array:
+        if y.ndim > 1:
+            logs = _log_share(y, weight)
+        else:  # traced targets get no `prepare`: with no count of classes, all start alike
+            logs = jax.lax.map(lambda k: _log_share(y == k, weight), jnp.arange(self.n_outputs or 1))
+        return logs - logs.max()
 
     def curvature(self, raw: Array, y: Array) -> Array:
         p = jax.nn.softmax(raw)
@@ -138,6 +161,9 @@ class Exponential(MarginLoss):
 
     def predict(self, raw: Array) -> Array:
         return jax.nn.sigmoid(2 * raw)
+
+    def start(self, y: Array, weight: Array) -> Array:
+        return _log_odds(y, weight) / 2
 
 
 class Hinge(MarginLoss):

@@ -8,6 +8,7 @@ from jax import Array
 from jax.scipy.special import betaln
 
 from jaxboost.losses.domain import require_field, require_targets, target_array
+from jaxboost.losses.statistics import weighted_mean
 from jaxboost.objective.loss import Loss, learned
 
 _LEAST_DISPERSION = 1e-6  # counts that vary no more than Poisson's would send it to zero
@@ -31,18 +32,25 @@ class LogLinkLoss(Loss):
         return self
 
 
+class Deviance(LogLinkLoss):
+    """A `LogLinkLoss` whose best constant is the log of the mean."""
+
+    def start(self, y: Array, weight: Array) -> Array:
+        return _log_or_zero(weighted_mean(y, weight))
+
+
 def _log_or_zero(y: Array) -> Array:
     return jnp.log(jnp.where(y > 0, y, 1.0))
 
 
-class Poisson(LogLinkLoss):
+class Poisson(Deviance):
     """Half the Poisson deviance, for counts or rates. Predicts the mean."""
 
     def __call__(self, raw: Array, y: Array) -> Array:
         return jnp.exp(raw) - y - y * (raw - _log_or_zero(y))
 
 
-class Gamma(LogLinkLoss):
+class Gamma(Deviance):
     """Half the gamma deviance, for positive amounts whose noise grows with their size. Predicts the mean."""
 
     def __call__(self, raw: Array, y: Array) -> Array:
@@ -54,7 +62,7 @@ class Gamma(LogLinkLoss):
         require_targets(self, y, y > 0, "positive targets", "For amounts that can be 0, use Tweedie.")
 
 
-class Tweedie(LogLinkLoss):
+class Tweedie(Deviance):
     """Half the Tweedie deviance, for amounts that are often exactly 0. Predicts the mean.
 
     Attributes:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.losses.domain import require_count, require_field, require_share, target_array
+from jaxboost.losses.statistics import weighted_mean
 from jaxboost.objective.loss import Loss, static
 
 
@@ -31,6 +32,9 @@ class Squared(ResidualLoss):
 
     def __call__(self, raw: Array, y: Array) -> Array:
         return jnp.sum((raw - y) ** 2) / 2
+
+    def start(self, y: Array, weight: Array) -> Array:
+        return weighted_mean(y, weight)
 
     def curvature(self, raw: Array, y: Array) -> Array:
         return jnp.ones_like(raw)

@@ -14,7 +14,9 @@ NEGLIGIBLE = 1e-4  # of the targets' spread: the least that a fitted scale may b
 def weighted_mean(values: Array, weight: Array) -> Array:
     """The mean over rows. Rows of weight zero may hold anything."""
     weight = weight.reshape(-1, *[1] * (values.ndim - 1))
-    return (weight * jnp.where(weight > 0, values, 0)).sum(0) / weight.sum()
+    values = jnp.where(weight > 0, values, 0).astype(weight.dtype)
+    rough = (weight * values).sum(0, keepdims=True) / weight.sum()
+    return rough[0] + (weight * (values - rough)).sum(0) / weight.sum()  # the second pass recovers rounding
 
 
 def weighted_quantile(values: Array, weight: Array, level: ArrayLike) -> Array:
