@@ -18,7 +18,7 @@ from jaxboost.kernels import host
 from jaxboost.kernels.interface import Table
 
 TRAIN, HELD_OUT, FIRST_EVAL = 0, 1, 2  # the parts that a row can be in
-_ROWS_AT_ONCE = 2**16
+_CELLS_AT_ONCE = 2**22
 
 
 class Rows(NamedTuple):
@@ -82,11 +82,15 @@ def _bin_part(part: Part, binner: Binner, out: np.ndarray, kept: np.ndarray | No
     return end
 
 
+def _blocks(n_rows: int, n_columns: int) -> list[slice]:
+    step = max(_CELLS_AT_ONCE // n_columns, 1)
+    return [slice(first, min(first + step, n_rows)) for first in range(0, n_rows, step)]
+
+
 def _move_up(bins: np.ndarray, rows: np.ndarray) -> int:
     """Move the sorted `rows` to the top, with no copy of them all."""
-    for first in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[first : first + _ROWS_AT_ONCE]
-        bins[first : first + len(some)] = bins.take(some, axis=0)
+    for block in _blocks(len(rows), bins.shape[1]):
+        bins[block] = bins.take(rows[block], axis=0)
     return len(rows)
 
 
@@ -96,9 +100,9 @@ def _extremes(bins: np.ndarray) -> np.ndarray:
         return bins
     some = bins[:: 1 + len(bins) // 1024]
     low, high = some.min(0), some.max(0)
-    for first in range(0, len(bins), _ROWS_AT_ONCE):
+    for rows in _blocks(*bins.shape):
         same = np.flatnonzero(low == high)
-        block = bins[first : first + _ROWS_AT_ONCE, same]
+        block = bins[rows, same]
         low[same], high[same] = np.minimum(low[same], block.min(0)), np.maximum(high[same], block.max(0))
     return np.stack([low, high])
 

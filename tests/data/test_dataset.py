@@ -24,7 +24,7 @@ def assert_same_rows(one, other):
 
 
 def test_dropping_weightless_rows_is_leaving_them_out(monkeypatch):
-    monkeypatch.setattr(rows, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(rows, "_CELLS_AT_ONCE", 21)
     kept = WEIGHT > 0
     dropped = jb.Dataset(X, np.where(kept, Y, np.nan), sample_weight=WEIGHT, eval_set=(X, Y), drop_weightless=True)
     assert_same_rows(dropped, jb.Dataset(X[kept], Y[kept], sample_weight=WEIGHT[kept], eval_set=(X, Y)))
@@ -42,7 +42,7 @@ def test_only_columns_that_vary_in_the_training_rows_can_split():
 def test_a_large_table_is_binned_with_no_second_copy(weighted, monkeypatch):
     monkeypatch.setattr(dataset, "_MOST_CELLS_KEPT_TWICE", 0)
     monkeypatch.setattr(binner, "SAMPLE_ROWS", 1000)
-    monkeypatch.setattr(rows, "_ROWS_AT_ONCE", 1000)
+    monkeypatch.setattr(rows, "_CELLS_AT_ONCE", 100_000)
     table = RANDOM.random((2**16, 200), np.float32)
     weight = np.arange(len(table)) % 9 if weighted else None
     tracemalloc.start()

@@ -26,6 +26,16 @@ def table(n_rows=N_TRAIN + N_VALID):
     return X, y.to_numpy(), random.integers(0, 4, n_rows).astype(float)
 
 
+class Squared(jb.Loss):
+    """Starts at 0, so that no search for a start is compiled."""
+
+    def __call__(self, raw, y):
+        return (raw - y) ** 2
+
+    def start(self, y, weight):
+        return 0.0
+
+
 class Centred(jb.Loss):
     """A Huber loss that adapts its width, on targets less a centre that it takes from all of them."""
 

@@ -15,14 +15,6 @@ TRAIN, FIRST, LAST = (np.arange(500) % 5 >= 2), (np.arange(500) % 5 == 0), (np.a
 OFFSET = X["late"].to_numpy() / 2
 
 
-class Squared(jb.Loss):
-    def __call__(self, raw, y):
-        return (raw - y) ** 2
-
-    def start(self, y, weight):
-        return 0.0
-
-
 def absolute(raw, y):
     return jnp.abs(raw - y)
 
@@ -33,7 +25,7 @@ def rows(chosen):
 
 def fit(**options):
     """One shape of problem, so that it compiles once."""
-    given = {"eval_set": [rows(FIRST), rows(LAST)], "metrics": [absolute], "loss": Squared(), "n_estimators": 30}
+    given = {"eval_set": [rows(FIRST), rows(LAST)], "metrics": [absolute], "loss": cases.Squared(), "n_estimators": 30}
     settings = {"learning_rate": 0.6, "max_depth": 3, "min_samples_leaf": 2, "subsample": 0.8, "leaf_solver": "newton"}
     return jb.fit(**rows(TRAIN)._asdict() | given | settings | options)
 

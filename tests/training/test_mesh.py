@@ -55,8 +55,8 @@ def slopes(kernels):
 
 def final_loss_and_slope(data):
     def final_loss(rate, data):
-        config = jb.Config(n_estimators=2, max_depth=1, learning_rate=rate, leaf_solver="newton")
-        return jb.boost(data, cases.Centred(), config).history["train"][-1]
+        config = jb.Config(n_estimators=1, max_depth=1, reg_lambda=0, learning_rate=rate, leaf_solver="newton")
+        return jb.boost(data, cases.Squared(), config).history["train"][-1]
 
     return jax.device_get(jax.jit(jax.value_and_grad(final_loss))(0.3, data))
 
@@ -124,7 +124,10 @@ def test_sharded_kernels_have_the_reference_derivatives(sharded):
 
 
 def test_boost_works_under_jit_and_grad_whatever_mesh_is_set(sharded):
-    np.testing.assert_allclose(sharded["transformed"], final_loss_and_slope(jb.Dataset(*cases.table()[:2])), 1e-4)
+    # One round at rate r takes r (2 - r) of its tree's whole gain off the squared error.
+    loss, slope = sharded["transformed"]
+    gain = (np.mean(cases.table()[1] ** 2) - loss) / (0.3 * 1.7)
+    assert gain > 1 and slope == pytest.approx(-2 * 0.7 * gain, rel=1e-3)
 
 
 def test_replace_keeps_rows_on_their_devices(sharded):

@@ -79,7 +79,9 @@ def first_launch(folder):
     yield "bad setting", cases.failure(jb.fit, X, y, max_depth=-rank or 3, mesh=mesh)
     yield "other setting", cases.failure(own_fit, learning_rate=0.1 + rank)
 
-    yield "model", cases.summary(own_fit())
+    model = own_fit()
+    yield "model", cases.summary(model)
+    yield "continued", cases.summary(own_fit(init_model=model, early_stopping_rounds=None))
     yield "callback fails", cases.failure(short_fit, only_in(1, lambda: 1 / 0))
     yield "callback stops", short_fit(only_in(0, lambda: True)).n_rounds
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -133,7 +135,10 @@ def test_processes_build_the_dataset_of_all_their_rows(results, monkeypatch):
 
 def test_the_model_is_that_of_one_device(results):
     cases.assert_same_model(results[0]["model"], results[1]["model"])
-    cases.assert_same_model(results[0]["model"], cases.summary(cases.fit_robust(**SHORT)), 1e-4)
+    alone = cases.fit_robust(**SHORT)
+    cases.assert_same_model(results[0]["model"], cases.summary(alone), 1e-4)
+    continued = cases.fit_robust(**SHORT, init_model=alone, early_stopping_rounds=None)
+    cases.assert_same_model(results[1]["continued"], cases.summary(continued), 1e-4)
 
 
 @pytest.mark.parametrize(
