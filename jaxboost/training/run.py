@@ -67,6 +67,7 @@ class Run:
     ) -> None:
         """Begin at the best constant, or go on from an `earlier` model, whose `scores_of` are `raw`."""
         self.setup, self.data, self.problem, self.earlier = setup, data, setup.on(data), earlier
+        self.carry: Carry
         with explain_exhaustion("Training", self.problem):
             self.carry, start = run(begin, self.problem) if raw is None else self._continued(raw)
             self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
