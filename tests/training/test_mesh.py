@@ -32,9 +32,8 @@ class Ranking(jb.GroupLoss):
 def fit_groups(**options):
     X, y, _ = cases.table(cases.N_TRAIN)
     group = np.random.default_rng(1).integers(101, size=len(y))  # each is scattered over the devices
-    offset = np.stack([np.zeros(len(y)), X["sorted"]], axis=1)
     settings = cases.SETTINGS | {"n_estimators": 4, "max_leaves": 6, "leaf_solver": "newton"}
-    return jb.fit(X, y, Ranking(), group=group, offset=offset, **settings, **options)
+    return jb.fit(X, y, Ranking(), group=group, **settings, **options)
 
 
 def fit_robust(**options):
@@ -80,6 +79,7 @@ def on_four_devices(folder):
 
     X, y, weight = cases.table()
     data = jb.Dataset(X, y, mesh=explicit)
+    yield "start", jb.init(jb.Dataset(X, y, offset=weight, mesh=auto), lambda raw, y: (raw - y) ** 2).raw
     with jax.set_mesh(explicit):
         replaced = data.replace(sample_weight=weight).rows.weight
         yield "transformed", final_loss_and_slope(data)
@@ -99,7 +99,7 @@ def test_explicit_axes_with_weights_adapting_line_search_and_early_stopping(shar
     cases.assert_same_model(sharded["robust"], cases.summary(alone), 1e-4)
 
 
-def test_auto_axis_of_three_devices_with_groups_offsets_and_vector_outputs(sharded):
+def test_auto_axis_of_three_devices_with_groups_and_vector_outputs(sharded):
     alone = fit_groups()
     cases.assert_same_model(sharded["groups"], cases.summary(alone), 1e-4)
     cases.assert_same_model(sharded["continued"], cases.summary(fit_groups(init_model=alone)), 1e-4)
@@ -128,6 +128,11 @@ def test_boost_works_under_jit_and_grad_whatever_mesh_is_set(sharded):
     loss, slope = sharded["transformed"]
     gain = (np.mean(cases.table()[1] ** 2) - loss) / (0.3 * 1.7)
     assert gain > 1 and slope == pytest.approx(-2 * 0.7 * gain, rel=1e-3)
+
+
+def test_the_start_is_searched_for_over_all_devices_with_their_offsets(sharded):
+    _, y, offset = cases.table()
+    np.testing.assert_allclose(sharded["start"], offset + np.mean(y - offset), atol=1e-4)
 
 
 def test_replace_keeps_rows_on_their_devices(sharded):
