@@ -16,7 +16,7 @@ namespace jaxboost {
 
 // In the order of `GrowSettings` in jaxboost/kernels/interface.py.
 struct Settings {
-  float reg_lambda, min_samples_leaf, colsample_bytree, colsample_bynode, category_smoothing, category_penalty;
+  float reg_lambda, min_samples_leaf, colsample_bytree, colsample_bynode, category_smoothing, category_penalty, max_cuts;
 };
 
 struct Problem {
@@ -138,6 +138,7 @@ class Grower {
     }
     Sample(columns_, problem_.settings.colsample_bytree, Hash(~in_.seed, 0), [](int32_t c) { return c; });
     for (int c : columns_) widths_.push_back(std::min<int64_t>(CeilDiv(problem_.n_bins[c], 8) * 8, kBins));
+    for (int c : columns_) combs_.push_back(CombMask(problem_.n_bins[c], problem_.settings.max_cuts));
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
   }
 
@@ -341,7 +342,7 @@ class Grower {
     for (auto at = std::lower_bound(leaf.open.begin(), leaf.open.end(), begin); at != leaf.open.end() && *at < end; ++at) {
       const int i = *at, column = columns_[i];
       if (problem_.categorical[column]) finder.TryCategorical(column, Histogram(index)[i], widths_[i]);
-      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], in_.monotone[column]);
+      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], in_.monotone[column], {combs_[i], Hash(~leaf.seed, column)});
     }
     return finder.best;
   }
@@ -371,6 +372,7 @@ class Grower {
   SplitRules rules_;
   double gain_unit_;
   std::vector<int32_t> columns_, widths_;  // this tree's columns, and their bin counts rounded up to whole vectors
+  std::vector<uint32_t> combs_;
   int64_t scan_cost_;
   std::vector<Leaf> leaves_;
   std::vector<std::array<uint8_t, kBins>> goes_left_;

@@ -1,4 +1,4 @@
-// Which columns a tree, and each of its nodes, may split on.
+// Which columns and cuts a tree, and each of its nodes, may split on.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +19,13 @@ void Sample(std::vector<int32_t>& candidates, float share, uint32_t seed, const 
   std::nth_element(hashes.begin(), hashes.begin() + keep, hashes.end());
   auto dropped = [&](int32_t candidate) { return Hash(seed, column_of(candidate)) >= hashes[keep]; };
   candidates.erase(std::remove_if(candidates.begin(), candidates.end(), dropped), candidates.end());
+}
+
+// One less than the greatest power of two that, as a spacing, still leaves `max_cuts` cuts among `n_bins`.
+inline uint32_t CombMask(int n_bins, float max_cuts) {
+  uint32_t spacing = 1;
+  while (spacing < 256 && 2 * spacing * max_cuts <= n_bins) spacing *= 2;
+  return spacing - 1;
 }
 
 }  // namespace jaxboost

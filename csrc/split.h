@@ -12,6 +12,13 @@ struct SplitRules {
   bool bounded;  // some column is monotone
 };
 
+// Evenly spaced cuts from a random first one, and always the cut after the missing values.
+struct Comb {
+  uint32_t mask = 0, phase = 0;
+
+  bool Has(uint32_t cut) const { return (((cut + phase) & mask) == 0) | (cut == 0); }
+};
+
 template <int S>
 struct Split {
   float gain = 0;
@@ -43,12 +50,12 @@ class SplitFinder {
 
   float Value(float g, float weight) const { return std::min(std::max(-g / weight, lower_), upper_); }
 
-  void TryNumeric(int column, const Cumulative& sums, int n_bins, int direction) {
+  void TryNumeric(int column, const Cumulative& sums, int n_bins, int direction, Comb comb) {
     const int32_t* count = sums.plane[N];
     for (int missing_left = 1; missing_left >= (count[0] == 0); --missing_left) {
       Sums without = {};
       for (int p = 0; p < Sums::kPlanes && !missing_left; ++p) without.of[p] = sums.plane[p][0];
-      int cut = Scan(sums, without, n_bins, direction, 0, column);
+      int cut = Scan(sums, without, n_bins, direction, comb, 0, column);
       if (cut < 0) continue;
       int last = cut;  // empty bins between the sides are shared evenly
       while (cut > 0 && last + 1 < n_bins && count[last + 1] == count[cut]) ++last;
@@ -107,7 +114,7 @@ class SplitFinder {
       running.template Add<1>(buckets[i]);
       for (int p = 0; p < Sums::kPlanes; ++p) ordered.plane[p][i] = running.of[p];
     }
-    const int cut = Scan(ordered, Sums{}, kBuckets, 0, cost, column);
+    const int cut = Scan(ordered, Sums{}, kBuckets, 0, Comb{}, cost, column);
     if (cut < 0) return;
     std::memset(best.left_bins, LeftIsLarger() ? 255 : 0, sizeof best.left_bins);
     for (int i = 0; i < present; ++i) best.Send(listed[i], bucket[listed[i]] <= cut);
@@ -126,7 +133,7 @@ class SplitFinder {
   bool LeftIsLarger() const { return best.left.of[N] >= total_.of[N] - best.left.of[N]; }
 
   // Scores every cut. If one beats `best`, records it there, all but its bins, and returns it; else returns -1.
-  int Scan(const Cumulative& sums, const Sums without, int64_t n_bins, int direction, float cost, int column) {
+  int Scan(const Cumulative& sums, const Sums without, int64_t n_bins, int direction, const Comb comb, float cost, int column) {
     alignas(64) int32_t score[kBins];  // float bits: positive floats order like integers, and that vectorizes
     const Sums total = total_;
     const float lambda = rules_.lambda;
@@ -135,7 +142,8 @@ class SplitFinder {
     auto score_all = [&](auto score_of) {
       for (int64_t b = 0; b < n_bins; ++b) {
         const int32_t rows = sums.plane[N][b] - without.of[N], h = sums.plane[H][b] - without.of[H];
-        const bool allowed = (std::min(rows, total.of[N] - rows) >= min_rows) & (std::min(h, total.of[H] - h) > 0);
+        const bool allowed = (std::min(rows, total.of[N] - rows) >= min_rows) & (std::min(h, total.of[H] - h) > 0) &
+                             (sums.plane[N][b] < total.of[N]) & comb.Has(b);
         score[b] = Bits(score_of(b, h + lambda, (total.of[H] - h) + lambda)) & -int32_t{allowed};
         top = std::max(top, score[b]);
       }

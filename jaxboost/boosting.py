@@ -22,6 +22,7 @@ from jaxboost.objective.binding import Hooks, bind, bind_hooks
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.loss import Loss, as_loss, loss_name
 from jaxboost.objective.screen import screen_loss
+from jaxboost.objective.solvers.leaves import SAVED
 from jaxboost.plan import Plan, make_plan
 from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import run
@@ -260,7 +261,9 @@ class _Count(int):
 
 def _boost(problem: Problem, n_rounds: _Count) -> tuple[Carry, Array, Report]:
     carry, start = begin(problem)
-    carry, reports = jax.lax.scan(lambda carry, _: _step(problem, carry), carry, length=int(n_rounds))
+    # A backward pass keeps only each round's scores, tree and step sizes, and recomputes the rest.
+    one_round = jax.checkpoint(_step, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(SAVED))
+    carry, reports = jax.lax.scan(lambda carry, _: one_round(problem, carry), carry, length=int(n_rounds))
     # A transformed call cannot raise, so a failed fit predicts NaN.
     return settled(problem, carry, jnp.where(reports.healthy.all(), start, jnp.nan), reports)
 

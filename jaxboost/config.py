@@ -32,13 +32,14 @@ _WHOLE: dict[str, tuple[int, int, tuple[Any, ...]]] = {
     "max_depth": (1, limits.MAX_LEAVES, (AUTO, None)),
     "max_leaves": (2, limits.MAX_LEAVES, (AUTO, None)),
     "min_samples_leaf": (1, limits.MAX_ROWS, (AUTO,)),
+    "max_cuts": (1, limits.MAX_BIN, (AUTO,)),
     "max_bin": (2, limits.MAX_BIN, (None,)),
     "n_outputs": (1, limits.MAX_OUTPUTS, (None,)),
     "leaf_steps": (1, 10**6, ()),
     "random_state": (0, 2**32 - 1, (None,)),
 }
 _CHOICES = {"multi_strategy": (AUTO, "one_output_per_tree", "multi_output_tree"), "kernels": KERNEL_NAMES}
-_TRACEABLE = (*_REAL, "min_samples_leaf", "random_state")
+_TRACEABLE = (*_REAL, "min_samples_leaf", "max_cuts", "random_state")
 
 # What other boosters call a setting.
 _ELSEWHERE = {
@@ -76,6 +77,8 @@ class Config:
         colsample_bytree: The share of columns that a tree may use.
         colsample_bynode: The share of those that a node may use.
         category_penalty: What a categorical split pays for each level that it places, in units of noise.
+        max_cuts: A node tries only about this many of a column's thresholds (up to twice as many), evenly spaced from
+            a random first one, which smooths the model. 256 tries them all.
         max_bin: The most bins for a numeric feature. Bins belong to the `Dataset`; None takes its own.
         monotone_constraints: -1, 0 or 1 for each feature, as a list or a dict by name or position. An entry may be
             a list with one sign for each output.
@@ -98,6 +101,7 @@ class Config:
     colsample_bytree: Any = AUTO
     colsample_bynode: Any = AUTO
     category_penalty: Any = AUTO
+    max_cuts: Any = AUTO
     max_bin: int | None = None
     monotone_constraints: Any = None
     interaction_constraints: Any = None

@@ -37,6 +37,7 @@ class _Booster(BaseEstimator):
     colsample_bytree: float | str = "auto"
     colsample_bynode: float | str = "auto"
     category_penalty: float | str = "auto"
+    max_cuts: int | str = "auto"
     max_bin: int | None = None
     categorical_features: Any = ()
     monotone_constraints: Any = None

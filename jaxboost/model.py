@@ -29,7 +29,12 @@ if TYPE_CHECKING:
 LINKS: dict[str, Callable[[Any], Any]] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["trees", "values", "start", "loss", "history", "binner"],
+    meta_fields=["link"],
+    drop_fields=["settings"],
+)
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """Boosted trees with their binning and their loss. A pytree, so it predicts inside transformed functions.
@@ -43,6 +48,7 @@ class Model:
         loss: The loss, with its adapted and learned values.
         history: The mean loss, and each metric, after each round: "train", and "valid" for an `eval_set`.
         link: "sigmoid" or "softmax", where a `Classifier` supplied the inverse link that its loss lacks.
+        settings: What `fit` used, with "auto" resolved. It is a note, which JAX transformations drop.
     """
 
     trees: Structure
@@ -51,7 +57,8 @@ class Model:
     loss: Loss
     history: dict[str, Any]
     binner: Binner
-    link: str | None = dataclasses.field(default=None, metadata={"static": True})
+    link: str | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def n_rounds(self) -> int:

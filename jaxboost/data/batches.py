@@ -116,7 +116,7 @@ def _mark(table: Columns, values: Values) -> tuple[int, int]:
 
 def _write(table: Columns, file: IO[bytes]) -> None:
     """Pickling is safe here: the file has no name, and only this process reads it."""
-    if table.matrix is not None:
+    if table.matrix is not None and table.names is None:
         content: Any = table.matrix
     else:
         content = [_column(table, index) for index in range(table.n_columns)]

@@ -78,7 +78,11 @@ class Binner:
                 return fit_feature(column, chosen, chosen if sample is None else sample, value_bins(max_bin))
 
         indices = range(table.n_columns)
-        features = host.thread_map(fit_one, indices) if table.matrix is not None else list(map(fit_one, indices))
+        features = (
+            host.thread_map(fit_one, indices)
+            if table.names is None and table.matrix is not None
+            else list(map(fit_one, indices))
+        )
         return cls(tuple(features), table.names, max_bin)
 
     @functools.cached_property
@@ -152,7 +156,7 @@ class Binner:
         limits.require("Cells in X", table.n_rows * len(self.source), limits.MAX_CELLS, "Pass fewer rows at a time.")
         out = np.empty((table.n_rows, len(self.source)), np.uint8) if out is None else out
         if table.matrix is not None and self._all_floats:
-            host.bin_values(table.matrix, self.edges, out)
+            host.bin_values(table.matrix[:, places] if table.names else table.matrix, self.edges, out)
             return out
         firsts = np.searchsorted(self.source, np.arange(len(self.features)))
         for index, (feature, place, first) in enumerate(zip(self.features, places, firsts, strict=True)):

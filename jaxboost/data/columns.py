@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+_FEW_ROWS = 4096
 NOT_A_TIME = np.iinfo(np.int64).min
 
 
@@ -43,7 +44,7 @@ class Columns:
     n_columns: int
     read: Callable[[int], Column]
     names: tuple[str, ...] | None = None
-    matrix: np.ndarray | None = None  # the whole table, where it is one float array
+    matrix: np.ndarray | None = None  # the whole table as floats, where that is to hand
 
     def name(self, index: int) -> str:
         """How a message refers to a column."""
@@ -57,8 +58,7 @@ def open_table(X: Any) -> Columns:
             return _open_frame(frame)
         sparse = sys.modules.get("scipy.sparse")
         if sparse is not None and sparse.issparse(X) and X.ndim == 2:
-            by_column = sparse.csc_array(X)
-            return Columns(*X.shape, lambda index: read_array(by_column[:, [index]].toarray()[:, 0]))
+            return _open_sparse(sparse.csc_array(X))
     array = _as_array(X)
     if array.ndim != 2:
         advice = " Reshape your data with X.reshape(-1, 1) for one feature or X.reshape(1, -1) for one row."
@@ -68,6 +68,15 @@ def open_table(X: Any) -> Columns:
         )
     matrix = array if array.dtype in (np.float32, np.float64) else None
     return Columns(len(array), array.shape[1], lambda index: read_array(array[:, index]), matrix=matrix)
+
+
+def _open_sparse(matrix: Any) -> Columns:
+    def read(index: int) -> Column:
+        stored, values = slice(*matrix.indptr[index : index + 2]), np.zeros(matrix.shape[0], matrix.dtype)
+        np.add.at(values, matrix.indices[stored], matrix.data[stored])
+        return read_array(values)
+
+    return Columns(matrix.shape[0], matrix.shape[1], read)
 
 
 def _as_array(X: Any) -> np.ndarray:
@@ -100,7 +109,12 @@ def _open_frame(frame: Any) -> Columns:
     names = tuple(map(str, keys))
     if len(set(names)) < len(names):
         raise ValueError(f"X has several columns called {max(names, key=names.count)!r}. Give each its own name.")
-    return Columns(len(frame), len(names), lambda index: read_series(frame.get_column(keys[index])), names)
+    matrix = None
+    if frame.implementation.is_pandas() and len(frame) <= _FEW_ROWS:  # pandas is slow to hand over a column
+        native = frame.to_native()
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in native.dtypes):
+            matrix = native.to_numpy(np.float64)
+    return Columns(len(frame), len(names), lambda index: read_series(frame.get_column(keys[index])), names, matrix)
 
 
 def read_series(series: Any) -> Column:

@@ -13,6 +13,7 @@ from jaxboost.data.columns import NOT_A_TIME, Column, Labels, Numbers, Times, as
 LEVELS_PER_COLUMN = 255
 MAX_LEVELS = 64 * LEVELS_PER_COLUMN
 _EXACT_IN_FLOAT = 2**53
+_DATE_LIKE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([T ]|$)")
 _NUMBER_LIKE = re.compile(r"\s*[-+]?[$€£]?\s*(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
 
 
@@ -156,7 +157,11 @@ def _edges(values: np.ndarray, max_bin: int) -> np.ndarray:
     values = np.sort(values)
     if values.dtype.kind == "f":
         values = values[: np.searchsorted(values, np.nan)]
-    ends = np.flatnonzero(values[1:] != values[:-1])  # the last row of each distinct value but the greatest
+    # Each edge follows one of these rows. Even steps will do unless some value fills much of a bin.
+    ends = np.arange(1, max_bin) * len(values) // max_bin - 1
+    ends = np.searchsorted(values, values[ends], "right") - 1 if len(values) >= 4 * max_bin else ends[:0]
+    if not len(ends) or np.diff(ends, prepend=-1, append=len(values) - 1).min() < 0.9 * len(values) / max_bin:
+        ends = np.flatnonzero(values[1:] != values[:-1])
     if len(ends) >= max_bin:
         counts = np.diff(ends, prepend=-1, append=len(values) - 1)
         while counts.max() > (fair := counts.sum() / max_bin) * 1.01:  # a frequent value can fill only one bin
@@ -191,6 +196,11 @@ def fit_categories(counts: dict[Any, int], declared: bool) -> CategoryFeature:
 
 def _refuse_numbers_as_text(levels: list[Any]) -> None:
     texts = list(map(str, levels))
+    if len(texts) > LEVELS_PER_COLUMN and sum(bool(_DATE_LIKE.match(text)) for text in texts) > 0.9 * len(texts):
+        raise ValueError(
+            f"It is text, but its {len(texts):,} distinct values look like dates, such as {texts[0]!r}. "
+            "Parse it into datetimes, or make it categorical."
+        )
     words = [text for text in texts if not _NUMBER_LIKE.fullmatch(text)]
     if len(texts) <= 10 or len(words) > max(2, len(texts) / 10) or all(map(str.isdigit, texts)):
         return

@@ -38,7 +38,16 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     arrays |= {f"history/{index}": np.asarray(curve) for index, curve in enumerate(model.history.values())}
     header = {"format": FORMAT, "version": VERSION, "names": model.binner.names, "max_bin": model.binner.max_bin}
     write_archive(
-        path, header | {"features": features, "loss": loss, "link": model.link, "history": list(model.history)}, arrays
+        path,
+        header
+        | {
+            "features": features,
+            "loss": loss,
+            "link": model.link,
+            "settings": _plain_settings(model),
+            "history": list(model.history),
+        },
+        arrays,
     )
 
 
@@ -57,6 +66,7 @@ def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
         history = {str(name): arrays[f"history/{index}"] for index, name in enumerate(header["history"])}
         _require(all(curve.shape == arrays["values"].shape[:1] for curve in history.values()), "the history's length")
         _require(header["link"] in (None, *LINKS), "the link")
+        settings = dict(header["settings"])
         leaves = [arrays[f"loss/{index}"] for index in range(len(header["loss"]["leaves"]))]
         saved = restore_loss(header["loss"], leaves, None)
         _require(getattr(saved, "n_outputs", None) in (None, len(arrays["start"])), "the loss's number of outputs")
@@ -64,7 +74,11 @@ def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
         raise ValueError(f"{os.fspath(path)} is an inconsistent model file: {error}") from error
     trees = Structure(*(arrays[name] for name in Structure._fields))
     attached = saved if loss is None else restore_loss(header["loss"], leaves, loss)
-    return Model(trees, arrays["values"], arrays["start"], attached, history, binner, header["link"])
+    return Model(trees, arrays["values"], arrays["start"], attached, history, binner, header["link"], settings)
+
+
+def _plain_settings(model: Model) -> dict[str, Any]:
+    return {name: v for name, v in model.settings.items() if v is None or isinstance(v, str | int | float)}
 
 
 def _require(holds: Any, what: str) -> None:

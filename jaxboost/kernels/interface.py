@@ -44,6 +44,7 @@ class GrowSettings(NamedTuple):
     colsample_bynode: Array
     category_smoothing: Array
     category_penalty: Array
+    max_cuts: Array
 
 
 class Growth(NamedTuple):

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost import defaults
 from jaxboost.boosting import precision_of, set_up
 from jaxboost.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.data.dataset import HELD_OUT, Dataset
 from jaxboost.kernels import host
 from jaxboost.model import Model
-from jaxboost.training.fit import default_loss, metric_suffix, named_metrics, patience
+from jaxboost.training.fit import default_loss, metric_suffix, named_metrics, patience, settings_used
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import ProgressBar
 from jaxboost.training.run import Run
@@ -123,8 +122,7 @@ def cross_validate(
     losses = np.stack([run.losses[: len(stopping.curve)] for run in runs])
     history = setup.history(losses, setup.parts | {"held_out": HELD_OUT})
     raw = _out_of_fold(data, models, [held for _, held in masks])
-    used = defaults.complete(config, data.n_rows, len(data.binner.features), setup.n_outputs).replace(n_estimators=best)
-    return CrossValidation(best, history, raw, models, vars(used))
+    return CrossValidation(best, history, raw, models, settings_used(config, data, models[0]))
 
 
 def _masks(data: Dataset, folds: Any, stratify: Any, seed: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxboost import defaults
 from jaxboost.boosting import Setup, precision_of, set_up
 from jaxboost.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.data.dataset import Dataset, is_traced
@@ -93,7 +94,17 @@ def fit(
         with team.together():
             _check_outputs(setup, init_model)
             schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
-        return Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint).fit()
+        stages = Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint)
+        model = stages.fit()
+    if defaults.is_auto(config.learning_rate):
+        config = config.replace(learning_rate=round(float(np.max(stages.setup.plan.rate)), 6))  # type: ignore[arg-type]
+    return model.replace(settings=settings_used(config, data, model))
+
+
+def settings_used(config: Config, data: Dataset, model: Model) -> dict[str, Any]:
+    """The settings with "auto" resolved, such that `fit` with them would grow as many trees of the same kind."""
+    config = defaults.complete(config, data.n_rows, model.n_features, model.n_outputs)
+    return vars(config) | {"n_estimators": model.n_rounds, "max_bin": model.binner.max_bin}
 
 
 def default_loss(loss: Any, init_model: Model | None = None) -> Any:
@@ -151,7 +162,8 @@ def patience(setup: Setup) -> int:
 def _schedule(setup: Setup, config: Config, early_stopping_rounds: int | None, stop_on: str | None) -> Schedule:
     suffix = metric_suffix(setup, stop_on)
     if not is_number(config.n_estimators):
-        return Schedule(MOST_ROUNDS, int(early_stopping_rounds or patience(setup)), suffix)
+        free_rate = defaults.is_auto(config.learning_rate) and early_stopping_rounds is None
+        return Schedule(MOST_ROUNDS, int(early_stopping_rounds or patience(setup)), suffix, free_rate)
     if stop_on is not None and early_stopping_rounds is None:
         raise ValueError("With an integer n_estimators, stop_on has no effect unless early_stopping_rounds is set.")
     return Schedule(int(config.n_estimators), early_stopping_rounds and int(early_stopping_rounds), suffix)

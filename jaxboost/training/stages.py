@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxboost import defaults
 from jaxboost.boosting import Setup
 from jaxboost.data.dataset import Dataset
 from jaxboost.diagnosis import why_nothing_was_learned
@@ -28,6 +29,7 @@ class Schedule(NamedTuple):
     most_rounds: int
     patience: int | None  # None runs all the rounds
     suffix: str  # of the name of the curve to stop on
+    free_rate: bool = False  # the learning rate is to be chosen along with the rounds
 
 
 @dataclass
@@ -49,42 +51,61 @@ class Stages:
     def fit(self) -> Model:
         """Choose the rounds, unless the settings or an evaluation set will, and boost."""
         self._check_processes_agree()
-        checkpoint, (most_rounds, patience, _) = self._open_checkpoint(), self.schedule
+        checkpoint, (most_rounds, patience, _, free_rate) = self._open_checkpoint(), self.schedule
         try:
-            if patience is None or len(self.data.layout.sizes) > 1:
-                return self._boost(Choice(most_rounds, {}), patience, checkpoint)
-            choice = (checkpoint and checkpoint.choice) or self._choose_rounds(patience, checkpoint)
-            return self._boost(choice, None, checkpoint)
+            pilot = patience is not None and len(self.data.layout.sizes) == 1
+            choice = self._choose(checkpoint) if pilot else Choice(most_rounds, {})
+            if checkpoint is not None:
+                checkpoint.choice = choice
+            return self._boost(
+                self._slowed(choice) if pilot and free_rate else choice, None if pilot else patience, checkpoint
+            )
         except KeyboardInterrupt:
             if self._model_so_far is None:
                 raise
             raise Interrupted(self._model_so_far()) from None
 
-    def _choose_rounds(self, patience: int, checkpoint: Checkpoint | None) -> Choice:
-        """Boost on one or more folds until their held-out loss stops falling."""
+    def _choose(self, checkpoint: Checkpoint | None) -> Choice:
+        """The pilot: boost on one or more folds until their held-out loss stops falling."""
+        most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
+        if self.schedule.free_rate:
+            self._scale_rate(defaults.PILOT_HASTE)
+            most_rounds, patience = defaults.PILOT_ROUNDS, -(-patience // defaults.PILOT_HASTE)
+        if checkpoint is not None and checkpoint.choice is not None:
+            return checkpoint.choice
         masks = held_out_rows(self.data.on_host(), int(self.setup.plan.seed))
         if not masks:
-            return Choice(min(self.schedule.most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
+            return Choice(min(most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
         folds = [self._start(self.data.hold_out(mask)) for mask in masks]
         self._model_so_far = folds[0].model
         stopping, watched = EarlyStopping(patience), "held_out" + self.schedule.suffix
         bar = ProgressBar(self.verbose, "choosing rounds", None)
-        train(folds, self.schedule.most_rounds, bar, stopping, watched, checkpoint=checkpoint)
+        train(folds, most_rounds, bar, stopping, watched, checkpoint=checkpoint)
         model = folds[0].model()
         self._model_so_far = lambda: model  # which lets go of the fold's rows
-        return Choice(_best_rounds(stopping), {watched: np.array(stopping.curve)})
+        return Choice(stopping.chosen_rounds(), {watched: np.array(stopping.curve)})
+
+    def _scale_rate(self, factor: float) -> None:
+        rate = np.asarray(self.setup.plan.rate)
+        self.setup = replace(self.setup, plan=replace(self.setup.plan, rate=(rate * factor).astype(rate.dtype)))
+
+    def _slowed(self, pilot: Choice) -> Choice:
+        """Go about as far as the pilot did, in smaller steps. Its curves are stretched to match."""
+        stretch, n_rounds = defaults.final_pace(pilot.n_rounds)
+        self._scale_rate(1 / stretch)
+        reached = np.arange(1, n_rounds + 1) / stretch - 1
+        curves = {name: np.interp(reached, np.arange(len(c)), c, right=np.nan) for name, c in pilot.curves.items()}
+        return Choice(n_rounds, curves)
 
     def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
         """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
-        if checkpoint is not None:
-            checkpoint.choice = choice
         run = self._start(self.data)
         self._model_so_far = run.model
         stopping = None if patience is None else EarlyStopping(patience)
         watched = [*self.setup.parts][-1] + self.schedule.suffix
         bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
         train([run], choice.n_rounds, bar, stopping, watched, self.callbacks, checkpoint)
-        model = run.model(_best_rounds(stopping) if stopping else None)
+        model = run.model(stopping.chosen_rounds() if stopping else None)
         _warn_if_idle(model, run)
         return self._with_curves(model, choice.curves)
 
@@ -113,15 +134,6 @@ class Stages:
         if self.checkpoint_path is None:
             return None
         return Checkpoint(self.checkpoint_path, fingerprint.of_data(self.data) | self._identity(), self.data.team)
-
-
-def _best_rounds(stopping: EarlyStopping) -> int:
-    if stopping.curve and not stopping.best_rounds:
-        raise ValueError(
-            "The loss on the held-out rows or eval_set was not finite in any round, so it cannot choose the number "
-            "of rounds. Look for targets outside the loss's domain; jaxboost.check_loss(loss, y) finds them."
-        )
-    return stopping.best_rounds
 
 
 def _warn_if_idle(model: Model, run: Run) -> None:

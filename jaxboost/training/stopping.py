@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxboost.data.dataset import Dataset
 
-MOST_ROUNDS = 5000
+MOST_ROUNDS = 3000
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # rows; smaller data uses more of its folds
 _MOST_HELD_OUT = 100_000
@@ -50,11 +50,13 @@ def assign_folds(
     random = np.random.default_rng(seed)
     if group is not None:
         return (random.permutation(group.max() + 1) % n_folds)[group]
-    order = random.permutation(n_rows)
+    order = np.arange(n_rows, dtype=np.int32)
+    random.shuffle(order)
     if strata is not None:
         order = order[np.argsort(strata[order], kind="stable")]
     folds = np.empty(n_rows, np.int32)
-    folds[order] = np.arange(n_rows) % n_folds
+    for fold in range(n_folds):
+        folds[order[fold::n_folds]] = fold
     return folds
 
 

@@ -15,7 +15,7 @@ from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
 from jaxboost.limits import MAX_LEAVES
 from jaxboost.trees import best_first
-from jaxboost.trees.split import Rules, Split, best_split, bounded_value
+from jaxboost.trees.split import Rules, Split, best_split, bounded_value, comb_masks
 from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
 
 _WIDEST_STEP = 128  # leaves that are split at once
@@ -92,6 +92,7 @@ class _Grower:
             settings.category_smoothing * per_row,
             settings.category_penalty * self.statistics.noise,
             jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
+            comb_masks(table.n_bins, settings.max_cuts),
             growth.monotone,
             table.categorical,
         )
@@ -178,7 +179,9 @@ class _Grower:
             if len(groups):
                 allowed &= (groups & leaf.groups[:, None]).any(0)
             allowed = _sample(allowed, self.growth.settings.colsample_bynode, hash_bits(leaf.seed, 0))
-            return best_split(histogram, leaf.total, allowed & self._can_split(leaf), leaf.bounds, self.rules)
+            return best_split(
+                histogram, leaf.total, allowed & self._can_split(leaf), leaf.bounds, leaf.seed, self.rules
+            )
 
         leaves, queue = _take(progress.leaves, index), progress.queue
         found = jax.vmap(search_leaf)(histograms, leaves)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import MISSING_BIN, N_BINS
 from jaxboost.trees.statistics import COUNT, CURVATURE
 
@@ -23,6 +24,7 @@ class Rules(NamedTuple):
     category_smoothing: Array
     level_cost: Array  # charged for each level that a categorical split is free to place
     min_rows: Array
+    comb: Array  # (columns,) one less than the spacing of the cuts that a node tries
     monotone: Array | None  # (columns,)
     categorical: Array | None  # (columns,)
 
@@ -32,6 +34,12 @@ class Split(NamedTuple):
     column: Array
     left: Array  # (S + 2,) the left side's sums
     left_bins: Array  # (32,)
+
+
+def comb_masks(n_bins: Array, max_cuts: Array) -> Array:
+    """One less than the greatest power of two that, as a spacing, still leaves `max_cuts` cuts in each column."""
+    spacings = 2 ** jnp.arange(8, dtype=jnp.int32)[:, None]
+    return jnp.where(_real(2 * spacings) * max_cuts <= _real(n_bins)[None], spacings, 0).sum(0, dtype=jnp.int32)
 
 
 def _real(sums: Array) -> Array:
@@ -76,8 +84,8 @@ def _buckets(histogram: Array, total: Array, rules: Rules) -> Array:
     return jnp.where(place > 0, jnp.minimum(place, _BUCKETS - 1), 0).astype(jnp.int32)
 
 
-def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, rules: Rules) -> Split:
-    """Search every cut of every `allowed` column of `histogram` (columns, planes, bins)."""
+def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, seed: Array, rules: Rules) -> Split:
+    """Search the cuts of every `allowed` column of `histogram` (columns, planes, bins)."""
     histogram = histogram.swapaxes(0, 1)
     present, bins = histogram[COUNT] > 0, jnp.arange(N_BINS)
     categorical = jnp.zeros(len(allowed), bool) if rules.categorical is None else rules.categorical
@@ -92,6 +100,11 @@ def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, ru
     gain -= jnp.where(categorical, rules.level_cost * _real(jnp.maximum(present.sum(1) - 2, 0)), 0)[:, None]
     two_ways = present[:, MISSING_BIN] & ~categorical
     valid = allowed[:, None] & (two_ways[:, None] | (jnp.arange(2 * N_BINS) < N_BINS)[None])
+    phase = hash_bits(~seed, jnp.arange(len(allowed))).astype(jnp.int32)
+    on_comb = (
+        ((bins[None] + phase[:, None]) & rules.comb[:, None] == 0) | (bins == MISSING_BIN)[None] | categorical[:, None]
+    )
+    valid &= jnp.tile(on_comb & (running[COUNT] < total[COUNT]), 2)
     gain = jnp.where(valid & ~jnp.isnan(gain), gain, -jnp.inf)
 
     column, choice = jnp.divmod(jnp.argmax(gain), 2 * N_BINS)

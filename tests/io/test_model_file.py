@@ -1,0 +1,133 @@
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxboost as jb
+
+ROWS = np.arange(120)
+X = pd.DataFrame(
+    {
+        "größe <m>": np.where(ROWS % 7 == 0, np.nan, ROWS % 11),
+        "kind": pd.Categorical(np.array(["a", "b", None], object)[ROWS % 3]),
+        "when": pd.Timestamp("2024-01-01", tz="UTC") + pd.to_timedelta(ROWS % 5, "D"),
+        "id": 2**60 + ROWS % 2,
+    }
+)
+Y = 1.0 + ROWS % 11 + ROWS % 3 + ROWS % 5 + ROWS % 2
+
+
+class Scaled(jb.Loss):
+    scale: float = jb.learned(1.0)
+    power: int = 2
+
+    def __call__(self, raw, y):
+        return (raw - jnp.log(y)) ** self.power + (self.scale - 3) ** 2
+
+    def predict(self, raw):
+        return self.scale * jnp.exp(raw)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jb.fit(X, Y, Scaled(), n_estimators=6, max_depth=3, eval_set=(X, Y))
+
+
+@pytest.fixture
+def path(model, tmp_path):
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def rewrite(path, header=None, **arrays):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["header.json"] = json.dumps(json.loads(members["header.json"]) | (header or {}))
+    for name, change in arrays.items():
+        np.save(stream := io.BytesIO(), change(np.load(io.BytesIO(members[f"{name}.npy"]))))
+        members[f"{name}.npy"] = stream.getvalue()
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+def test_a_user_s_loss_is_detached_until_it_is_given(model, path):
+    bare = jb.load(path)
+    np.testing.assert_array_equal(bare.predict_raw(X), model.predict_raw(X))
+    np.testing.assert_equal(bare.history, model.history)
+    with pytest.raises(ValueError, match=r"inverse link of the loss Scaled.*loss=\.\.\."):
+        bare.predict(X)
+    bare.save(path)
+    whole = jb.load(path, loss=Scaled(power=4))
+    assert (whole.loss.scale, whole.loss.power) == (model.loss.scale, 2) and model.loss.scale == pytest.approx(3)
+    np.testing.assert_array_equal(whole.predict(X), model.predict(X))
+    with pytest.raises(TypeError, match="lacks its predict"):
+        jb.load(path, loss=lambda raw, y: raw)
+
+
+def test_format_version_1_still_opens():
+    model = jb.load(Path(__file__).with_name("version_1.jaxboost"))
+    assert isinstance(model.loss, jb.losses.Huber) and model.feature_names == list(X)
+    assert np.abs(model.predict(X) - Y).mean() < 0.5
+    assert model.loss(model.predict(X), Y) / len(Y) == pytest.approx(model.history["train"][-1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"header": {"version": 2}}, "newer"),
+        ({"header": {"format": "other"}}, "not a jaxboost model"),
+        ({"header": {"names": ["a"]}}, "names"),
+        ({"header": {"link": "eval"}}, "link"),
+        ({"header": {"features": [{"kind": "number"}] * 4}}, "inconsistent"),
+        ({"column": lambda a: a + 1000}, "column"),
+        ({"children": lambda a: np.minimum(a, 0)}, "links"),
+        ({"children": lambda a: a * 1000}, "links"),
+        ({"children": lambda a: np.where(a == 2, 1, a)}, "links"),
+        ({"left_bins": lambda a: a[..., :8]}, "left_bins"),
+        ({"values": lambda a: a * np.nan}, "leaf value"),
+        ({"start": lambda a: a.astype(object)}, "not plain numbers"),
+        ({"edges/0": lambda a: a[::-1]}, "edges"),
+    ],
+)
+def test_wrong_files_are_refused(path, changes, message):
+    rewrite(path, **changes)
+    with pytest.raises(ValueError, match=message):
+        jb.load(path)
+
+
+def test_damage_is_refused_or_harmless(model, path):
+    content, random = path.read_bytes(), np.random.default_rng(0)
+    for size in [0, *random.integers(1, len(content), 30)]:
+        path.write_bytes(content[:size])
+        with pytest.raises(ValueError, match="truncated"):
+            jb.load(path)
+    for place in random.integers(0, len(content), 400):
+        path.write_bytes(content[:place] + bytes([content[place] ^ random.integers(1, 256)]) + content[place + 1 :])
+        try:
+            loaded = jb.load(path)
+        except ValueError:
+            continue
+        np.testing.assert_array_equal(loaded.predict_raw(X), model.predict_raw(X))
+
+
+def test_a_failed_save_leaves_the_old_file(model, path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        model.first_rounds(1).save(path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_a_model_with_no_rounds_is_saved(model, path):
+    model.first_rounds(0).save(path)
+    np.testing.assert_array_equal(jb.load(path).predict_raw(X), np.full(120, model.start[0]))

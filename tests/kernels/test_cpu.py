@@ -1,0 +1,197 @@
+"""The native kernels against their XLA twins, and both against NumPy."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxboost.kernels import CpuKernels, Kernels, host, routing
+from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
+from jaxboost.trees.grow import grow
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native kernels run on CPUs")
+grow_compiled = jax.jit(grow)
+PLAIN = GrowSettings(0, 1, 1, 1, 10, 0, 256)
+
+
+def problem(seed, n_rows=3000, n_gradients=1, settings=PLAIN, monotone=False, groups=0, n_columns=7):
+    random = np.random.default_rng(seed)
+    n_bins = np.resize([256, 40, 3, 1, 200, 9, 130], n_columns).astype(np.int32)
+    bins = (random.random((n_rows, n_columns)) * n_bins).astype(np.uint8)
+    bins[:, 0] = np.maximum(bins[:, 0], 1)
+    categorical = np.resize([False] * 4 + [True, True, False], n_columns)
+    effect = random.normal(size=(n_gradients, n_columns, 256))
+    effect = np.where(categorical[:, None], effect, effect.cumsum(2) / 4)
+    active = random.random(n_rows) < 0.8
+    signal = effect[:, np.arange(n_columns), bins].sum(2)
+    gradient = (signal - signal.mean(1, keepdims=True) + random.normal(size=signal.shape)) * active
+    growth = Growth(
+        gradient[None].astype(np.float32),
+        (random.gamma(2, size=(1, n_rows)) * active).astype(np.float32),
+        active,
+        np.resize([1, -1, 0, 0, 0, 0, 1], (1, n_columns)).astype(np.int32) if monotone else None,
+        random.random((groups, n_columns)) < 0.6,
+        GrowSettings(*map(np.float32, settings)),
+        np.array([seed], np.uint32),
+    )
+    return Table(bins, np.ascontiguousarray(bins.T), n_bins, categorical), growth
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (TreeShape(16, 4, False), {}),
+        (TreeShape(12, 5, True), {"monotone": True, "groups": 3}),
+        (TreeShape(8, 3, False), {"n_gradients": 3, "n_rows": 40_000, "n_columns": 37}),
+    ],
+)
+def test_native_and_xla_grow_the_same_trees(shape, options):
+    for seed, settings in enumerate(
+        [PLAIN._replace(min_samples_leaf=15), GrowSettings(5, 30, 0.7, 0.6, 10, 1, 16)] * 3
+    ):
+        table, growth = problem(seed, settings=settings, **options)
+        (ours, our_leaf), (twin, twin_leaf) = (
+            grow_compiled(k, table, growth, shape) for k in (CpuKernels(), Kernels())
+        )
+        assert np.count_nonzero(ours.count) > 3
+        for name in ("children", "column", "left_bins", "count"):
+            np.testing.assert_array_equal(getattr(ours, name), getattr(twin, name), err_msg=f"{name}, seed {seed}")
+        np.testing.assert_allclose(ours.gain, twin.gain, rtol=2e-3)
+        np.testing.assert_array_equal(our_leaf, twin_leaf)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_root_split_is_the_best_of_all(seed):
+    table, growth = problem(seed, settings=PLAIN._replace(reg_lambda=3, min_samples_leaf=50))
+    table = table._replace(categorical=np.zeros(7, bool))
+    g, h, bins = growth.gradient[0, 0][growth.active], growth.curvature[0][growth.active], table.bins[growth.active]
+
+    def gain(left):
+        score = [g[side].sum() ** 2 / (h[side].sum() + 3 * h.mean()) for side in (left, ~left, left | ~left)]
+        return score[0] + score[1] - score[2] if 50 <= left.sum() <= len(left) - 50 else 0
+
+    cuts = [
+        (column <= cut) & (keep | (column > 0)) for column in bins.T for cut in range(256) for keep in (True, False)
+    ]
+    tree, leaf = grow_compiled(CpuKernels(), table, growth, TreeShape(2, 1, False))
+    assert gain(np.asarray(leaf)[0][growth.active] == 0) == pytest.approx(max(map(gain, cuts)), rel=1e-3)
+    assert tree.gain[0, 0] == pytest.approx(max(map(gain, cuts)), rel=2e-3)
+
+
+@pytest.mark.parametrize("outlier", [1, 1e4, 1e30])
+def test_packed_cells_never_overflow(outlier):
+    """All rows share a few bins, with gradients of one sign, across several blocks."""
+    n_rows = 150_000
+    bins = np.stack([1 + (np.arange(n_rows) >= 100_000), np.ones(n_rows)], 1).astype(np.uint8)
+    table = Table(bins, None, np.array([3, 2], np.int32), None)
+    gradient = np.where(bins[:, 0] == 1, -1, 3).astype(np.float32)
+    gradient[:50] *= outlier**0.5
+    growth = problem(0)[1]._replace(
+        gradient=gradient[None, None], curvature=np.ones((1, n_rows), np.float32), active=np.ones(n_rows, bool)
+    )
+    tree, _ = grow_compiled(CpuKernels(), table, growth._replace(groups=np.zeros((0, 2), bool)), TreeShape(2, 1, False))
+    left, right = gradient[:100_000].sum(dtype=float), gradient[100_000:].sum(dtype=float)
+    assert tree.count.tolist() == [[100_000, 50_000]]
+    assert tree.gain[0, 0] == pytest.approx(left**2 / 1e5 + right**2 / 5e4 - (left + right) ** 2 / 1.5e5, rel=1e-3)
+
+
+def test_every_row_is_labelled_with_the_leaf_it_is_routed_to():
+    table, growth = problem(1, n_rows=70_000)
+    for layout in (table, table._replace(columns=None)):
+        tree, leaf = grow_compiled(CpuKernels(), layout, growth, TreeShape(200, 1000, True))
+        np.testing.assert_array_equal(leaf[0], routing.route(table.bins, *(a[0] for a in tree[:3])))
+        np.testing.assert_array_equal(tree.count[0], np.bincount(leaf[0][growth.active]))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0, 3e38])
+def test_nonsense_statistics_and_settings_give_a_valid_tree(bad):
+    table, growth = problem(2)
+    nonsense = GrowSettings(*[np.float32(bad)] * len(PLAIN))
+    table = table._replace(n_bins=np.array([-5, 2, 10**9, 0, 2, 300, 7], np.int32))
+    for changed in (
+        {"curvature": growth.curvature * 0 + bad},
+        {"gradient": growth.gradient * 0 + bad},
+        {"settings": nonsense},
+    ):
+        tree, leaf = grow_compiled(CpuKernels(), table, growth._replace(**changed), TreeShape(16, 4, False))
+        np.testing.assert_array_equal(leaf[0], routing.route(table.bins, *(a[0] for a in tree[:3])))
+
+
+def test_mismatched_shapes_are_refused():
+    table, growth = problem(0)
+    with pytest.raises(Exception, match="shapes do not agree"):
+        jax.block_until_ready(
+            CpuKernels().grow(table, growth._replace(active=growth.active[1:]), TreeShape(4, 2, False))
+        )
+
+
+@pytest.mark.parametrize("kernels", [CpuKernels(), Kernels()])
+def test_leaf_sums(kernels):
+    random = np.random.default_rng(0)
+    values, leaf = random.random((4, 50_001), np.float32), random.integers(0, 9, (2, 50_001), np.uint16)
+    leaf[:, :700] = 3
+    expected = [np.bincount(leaf[c % 2], values[c]) for c in range(4)]
+    np.testing.assert_allclose(kernels.leaf_sums(values, leaf, 9), expected, rtol=1e-5)
+    slopes = jax.grad(lambda v: (kernels.leaf_sums(v, leaf, 9) * jnp.arange(9.0)[None]).sum())(values)
+    np.testing.assert_array_equal(slopes, np.tile(leaf, (2, 1)))
+
+
+def test_sums_do_not_stall_in_float32():
+    assert CpuKernels().row_sums(jnp.full(2**24 + 2**22, 1, jnp.float32)) == 2**24 + 2**22
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_binning_matches_searchsorted(dtype):
+    random = np.random.default_rng(0)
+    edges = [np.sort(random.normal(size=size)).astype(np.float32) for size in (0, 1, 100, 254)]
+    pool = np.concatenate([*edges, np.nextafter(edges[2], np.float32(9)), [np.nan, np.inf, -np.inf]])
+    values = random.choice(pool, (2006, 8)).astype(dtype)[::-2, ::2]
+    out = np.zeros((1003, 4), np.uint8)
+    host.bin_values(values, host.edge_table(edges), out)
+    expected = [np.where(np.isnan(v), 0, 1 + np.searchsorted(e, v)) for e, v in zip(edges, values.T, strict=True)]
+    np.testing.assert_array_equal(out.T, expected)
+    np.testing.assert_array_equal(host.transposed(out), expected)
+
+
+@pytest.mark.parametrize("n_leaves", [2, 128, 129])
+def test_prediction_matches_xla(n_leaves):
+    table, _ = problem(0)
+    grown = [
+        grow_compiled(CpuKernels(), table, problem(seed)[1], TreeShape(n_leaves, 99, True))[0] for seed in range(3)
+    ]
+    trees = jax.tree.map(lambda *each: np.stack(each), *grown)
+    values = np.random.default_rng(0).normal(size=(3, 2, n_leaves)).astype(np.float32)
+    scores, leaves = routing.sum_trees(table.bins, *trees[:3], values), routing.find_leaves(table.bins, *trees[:3])
+    for n_rows in (0, 1, 63, 64, 257, 3000):
+        forest = host.Forest(trees, values)
+        np.testing.assert_allclose(forest.scores(table.bins[:n_rows]), np.asarray(scores)[:, :n_rows], atol=1e-5)
+        np.testing.assert_array_equal(forest.leaves(table.bins[:n_rows]), np.asarray(leaves)[..., :n_rows])
+
+
+@pytest.mark.parametrize("n_splits", [1, 20, 300])
+def test_prediction_stays_in_bounds_on_any_arrays(n_splits):
+    random = np.random.default_rng(0)
+    wild = [-(2**31), 2**31 - 1, -70_000, 70_000, *range(-30, 30)]
+    children, column = random.choice(wild, (50, 1, n_splits, 2)), random.choice(wild, (50, 1, n_splits))
+    trees = Structure(children, column, random.integers(0, 256, (50, 1, n_splits, 32)), None, None)
+    forest = host.Forest(trees, np.ones((50, 1, n_splits + 1)))
+    assert (forest.scores(problem(0)[0].bins) == 50).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to pin a process to one core")
+def test_the_model_does_not_depend_on_the_thread_count():
+    script = """
+import os, sys, zlib
+if sys.argv[1] == "one":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax.numpy as jnp, numpy as np, jaxboost
+X = np.random.default_rng(0).normal(size=(150_000, 9))
+model = jaxboost.fit(X, np.sin(X).sum(1), lambda raw, y: jnp.log1p((raw - y) ** 2), n_estimators=8, subsample=0.8)
+print(zlib.crc32(model.predict_raw(X).tobytes()), model.history["train"].tolist())
+"""
+    one, many = (subprocess.check_output([sys.executable, "-c", script, cores]) for cores in ("one", "all"))
+    assert one == many
