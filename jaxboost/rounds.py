@@ -24,6 +24,8 @@ from jaxboost.trees.monotone import enforce_monotone
 from jaxboost.trees.sketch import split_targets
 
 _SAMPLING, _TREES, _PROBES, _ADAPT, _BLUR, _SKETCH = range(6)  # independent streams of random numbers
+_NEGLIGIBLE = 1e-6  # of the mean weight
+_BLUR_WIDTH = 0.5  # of the mean leaf value so far
 
 
 class Problem(NamedTuple):
@@ -146,10 +148,9 @@ def _sampled(problem: Problem, objective: Objective, round: Array) -> Objective:
     rows = problem.rows
     unit = jnp.arange(len(rows.weight)) if rows.group is None else rows.group
     drawn = hash_uniform(_seed(problem, round, _SAMPLING), unit) < problem.plan.subsample
-    return objective.replace(weight=jnp.where(drawn, objective.weight, 0))
-
-
-BLUR = 0.5
+    # A row of next to no weight is left out like one of none, so that it cannot fill a leaf. It keeps its derivative.
+    weight = objective.weight - jax.lax.stop_gradient(jnp.where(objective.weight < _NEGLIGIBLE, objective.weight, 0))
+    return objective.replace(weight=jnp.where(drawn, weight, 0))
 
 
 def _blurred(problem: Problem, carry: Carry) -> Array:
@@ -161,7 +162,7 @@ def _blurred(problem: Problem, carry: Carry) -> Array:
     if not problem.objective.straight or problem.plan.solver is not SOLVERS["auto"]:
         return carry.raw
     noise = hash_uniform(_seed(problem, carry.round, _BLUR), jnp.arange(carry.raw.shape[1])) * 2 - 1
-    width = BLUR * carry.travelled / jnp.maximum(carry.round, 1)
+    width = _BLUR_WIDTH * carry.travelled / jnp.maximum(carry.round, 1)
     return carry.raw + width[:, None] * noise[None].astype(width.dtype)
 
 

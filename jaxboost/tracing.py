@@ -74,7 +74,8 @@ class Traced:
 
     def depending_on(self, other: "Traced") -> "Traced":
         """This function, compiled anew whenever `other` changes."""
-        constants = [c for c in other.constants if not any(c is own for own in self.constants)]
+        # Arrays that only `other` has belong to a custom derivative rule, and will be compiled in.
+        constants = other.constants if len(other.constants) > len(self.constants) else ()
         concrete = [c for c in constants if not isinstance(c, jax.core.Tracer)]
         description = self.code.description, other.code.description, _describe(concrete)
         return Traced(self.constants, _Code(self.code.jaxpr, self.code.results, description))
@@ -84,7 +85,9 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     """Trace `function` for arguments shaped like `examples`."""
     shapes = jax.tree.map(lambda example: jax.ShapeDtypeStruct(example.shape, example.dtype), examples)
     closed, results = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*shapes)
-    return Traced(tuple(closed.consts), _Code(closed.jaxpr, jax.tree.structure(results), _describe(closed)))
+    # A NumPy array is copied: it may be edited later, and JAX remembers the precision that it first gave an array.
+    constants = tuple(c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts)
+    return Traced(constants, _Code(closed.jaxpr, jax.tree.structure(results), _describe(closed)))
 
 
 @functools.lru_cache(_PROGRAMS_KEPT)

@@ -62,7 +62,7 @@ def test_a_plain_function_gets_codes_and_a_link(tmp_path):
     classifier = jb.Classifier(optax.softmax_cross_entropy_with_integer_labels, **QUICK)
     classifier.fit(FLOWERS, names, eval_set=(FLOWERS[:60], names[:60]))
     truth = classifier.predict_proba(FLOWERS)[np.arange(150), 2 - SPECIES]
-    assert classifier.model_.history["valid"][-1] == pytest.approx(-np.log(truth[:60]).mean(), rel=1e-3)
+    assert classifier.model_.history["valid"][-1] == pytest.approx(-np.log(truth[:60]).mean(), abs=1e-6)
     classifier.model_.save(tmp_path / "model")
     np.testing.assert_array_equal(jb.load(tmp_path / "model").predict(FLOWERS), classifier.predict_proba(FLOWERS))
 

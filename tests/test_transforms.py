@@ -40,7 +40,7 @@ class Normal(Smooth):
 
 
 def validation_loss(model):
-    return jnp.mean((model.predict_raw(X_VALID).reshape(401, -1) - Y_VALID[:, None]) ** 2)
+    return jnp.mean((model.predict_raw(X_VALID).reshape(401, -1) - Y_VALID[:, None].copy()) ** 2)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_gradients_through_training_match_finite_differences(loss, solver):
 
         def outcome(t):
             config = jb.Config(learning_rate=0.4 + t[0], reg_lambda=5 + 10 * t[1], leaf_solver=solver, **SMALL)
-            changed = data.replace(sample_weight=1 + t[2] * nudge[0], y=Y + t[3] * nudge[1])
+            changed = data.replace(sample_weight=1 + t[2] * nudge[0], y=Y.copy() + t[3] * nudge[1])
             return validation_loss(jb.boost(changed, loss(1 + t[4]), config))
 
         both = jax.jit(jax.value_and_grad(outcome))
@@ -71,18 +71,16 @@ def test_a_loss_may_close_over_a_traced_value():
 def test_a_sweep_compiles_once_and_matches_separate_fits():
     data = jb.Dataset(X, Y)
 
-    def outcome(config, loss, weight):
+    def outcome(rate, seed, loss, weight):
+        config = jb.Config(learning_rate=rate, reg_lambda=10 * rate, subsample=0.8, random_state=seed, **SMALL)
         return validation_loss(jb.boost(data.replace(sample_weight=weight), loss, config))
-
-    def config(rate, seed):
-        return jb.Config(learning_rate=rate, reg_lambda=10 * rate, subsample=0.8, random_state=seed, **SMALL)
 
     rates, seeds, scales = np.array([0.1, 0.3, 0.6]), np.arange(3), np.array([0.5, 1.0, 2.0])
     weights = np.random.default_rng(2).poisson(1, (3, 401)).astype(float)
     with compilations() as compiled:
-        together = jax.jit(jax.vmap(outcome))(config(rates, seeds), Smooth(scales), weights)
+        together = jax.jit(jax.vmap(outcome))(rates, seeds, Smooth(scales), weights)
     assert len(compiled) == 1
-    apart = [outcome(config(rates[i], i), Smooth(scales[i]), weights[i]) for i in range(3)]
+    apart = [outcome(rates[i], i, Smooth(scales[i]), weights[i]) for i in range(3)]
     np.testing.assert_allclose(together, apart, rtol=1e-4)
 
 
@@ -94,7 +92,7 @@ def test_fit_boost_and_steps_in_a_scan_agree():
         np.testing.assert_allclose(model.predict(X), fitted.predict(X), atol=1e-5)
         np.testing.assert_allclose(model.history["train"], fitted.history["train"], rtol=1e-5)
     np.testing.assert_allclose(state.raw, fitted.predict(X), atol=1e-5)
-    assert infos.loss[-1] == pytest.approx(Smooth()(state.raw, Y).mean(), rel=1e-5)
+    assert infos.loss[-1] == pytest.approx(np.hypot(np.asarray(state.raw) - Y, 1).mean(), rel=1e-5)
 
 
 def test_trees_and_a_linear_part_train_in_turn_without_recompiling():

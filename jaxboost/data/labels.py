@@ -94,7 +94,9 @@ def _read(y: Any) -> np.ndarray:
         message = "A column-vector y was passed when a 1d array was expected. It is read as one label for each row."
         warnings.warn(message, DataConversionWarning, stacklevel=4)
         return values[:, 0]
-    if values.ndim not in (1, 2) or values.dtype.kind == "c":
+    if values.dtype.kind == "c":
+        raise ValueError("Complex data not supported: y must hold class labels.")
+    if values.ndim not in (1, 2):
         raise ValueError(f"Unknown label type: y must be an array of class labels, not {y!r:.60}.")
     return values
 
@@ -110,4 +112,4 @@ def _declared_order(y: Any) -> list[Any]:
         return list(y.categories) if getattr(y, "ordered", False) else []
     import narwhals as nw
 
-    return series.cat.get_categories().to_list() if nw.is_ordered_categorical(series) else []
+    return list(series.dtype.categories) if series.dtype == nw.Enum else []

@@ -22,3 +22,8 @@ def implicit(correction: Callable[[Array, Any], Array], solution: Array, problem
 def _implicit_jvp(correction: Callable[[Array, Any], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     solution, problem = primals
     return solution, jax.jvp(functools.partial(correction, solution), (problem,), (tangents[1],))[1]
+
+
+def narrowest_window(dtype: Any) -> float:
+    """The least share of a value over which differences of the loss still resolve its slope."""
+    return 2e-3 if dtype == jax.numpy.float32 else 1e-7

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.objective.derivatives import Objective, RowObjective
-from jaxboost.objective.implicit import implicit
+from jaxboost.objective.implicit import implicit, narrowest_window
 from jaxboost.objective.newton import descend, learned_vector
 from jaxboost.objective.search import finest_tolerance, line_search
 
@@ -98,23 +98,27 @@ def _jump(land: _Landscape, constant: Array, moving: Array, n_train: Array) -> A
 
 
 def _walk(land: _Landscape, constant: Array, moving: Array, slope: Array) -> tuple[Array, Array]:
-    """Move downhill to the first minimum. If the loss stops responding first, stop while it still does."""
+    """Move downhill to the first minimum. If the loss stops responding first, stop while it still does.
+
+    Also returns whether the response fades along the way.
+    """
     direction, ladder = -jnp.sign(slope), jnp.asarray(_LADDER, constant.dtype)
     values = constant[jnp.argmax(moving)] + direction * ladder
     found = land.probe_each(constant, moving, values)
     descending = jnp.cumprod(found.slope * direction < 0).astype(bool)
-    response = jnp.abs(values) * found.sensitivity / found.spread
-    peak = jax.lax.cummax(jnp.where(descending, response, 0))
-    fading = (response[1:] < 0.1 * peak[1:]) & (response[1:] < response[:-1])
-    saturates = (descending[:-2] & fading[:-1] & fading[1:]).any()
-    weak = jnp.argmax((response < 0.25 * peak) & (jnp.append(response[1:], 0) < response))
-    responsive = ladder[jnp.maximum(weak - 1, 0)]
+    along, last = jnp.where(moving, direction, 0), jnp.minimum(descending.sum(), len(ladder) - 1)
+    step = line_search(lambda t: land.slopes(constant + t * along) @ along, -jnp.abs(slope), ladder[last], 1e-4).step
 
-    along = jnp.where(moving, direction, 0)
-    first = ladder[jnp.minimum(descending.sum(), len(ladder) - 1)]
-    to_go = jnp.where(saturates, 0, -jnp.abs(slope))
-    step = line_search(lambda t: land.slopes(constant + t * along) @ along, to_go, first, 1e-4).step
-    return constant + jnp.where(saturates, responsive, step) * along, saturates
+    # How much the rows' losses change if the output changes by its own size. Where that fades, a minimum is real only
+    # if it has not died away there, nor come back as rounding noise, as when degrees of freedom run off to infinity.
+    response = jnp.where(descending, jnp.maximum(jnp.abs(values), ladder) * found.sensitivity / found.spread, 0)
+    peak = jax.lax.cummax(response)
+    weak = jnp.argmax(response < 0.2 * peak)
+    end = land.probe(constant + step * along, moving)
+    final = jnp.maximum(jnp.abs(constant[jnp.argmax(moving)] + direction * step), step) * end.sensitivity / end.spread
+    fades = descending[weak] & (weak > 0)
+    saturates = (final < 0.05 * peak[weak]) | (fades & ~(final < response[weak]))
+    return constant + jnp.where(saturates, ladder[jnp.maximum(weak - 1, 0)], step) * along, fades | saturates
 
 
 def _twins(gradient: Array, k: Array) -> Array:
@@ -123,25 +127,25 @@ def _twins(gradient: Array, k: Array) -> Array:
     return ~(gap > 1e-4 * jnp.abs(gradient[k]).sum())
 
 
-def _sweep(land: _Landscape, constant: Array, n_train: Array) -> tuple[Array, Array]:
-    """Minimise over each output in turn, moving twins together. Also returns which outputs would saturate."""
+def _sweep(land: _Landscape, constant: Array, faded: Array, n_train: Array) -> tuple[Array, Array]:
+    """Minimise over each output in turn, moving twins together. Also returns those whose effect fades."""
     n_outputs = len(constant)
 
     def move(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (constant, saturated), k = state, i % n_outputs
+        (constant, faded), k = state, i % n_outputs
         moving = _twins(land.gradient(constant), k)
-        constant = jnp.where(moving & saturated, 0, constant)  # or each sweep would take it further out
+        constant = jnp.where(moving & faded, 0, constant)  # or each sweep would take it further out
         here = land.probe(constant, moving)
         stuck = ~jnp.isfinite(here.value + here.slope) | (here.responding < 0.5)
         constant = jax.lax.cond(stuck, lambda: _jump(land, constant, moving, n_train), lambda: constant)
         here = land.probe(constant, moving)
         settled = ~(jnp.abs(here.slope) > 0.01 * here.sensitivity)
-        constant, saturates = jax.lax.cond(
+        constant, fades = jax.lax.cond(
             settled, lambda: (constant, jnp.array(False)), lambda: _walk(land, constant, moving, here.slope)
         )
-        return constant, jnp.where(moving, saturates, saturated)
+        return constant, jnp.where(moving, fades, faded)
 
-    return jax.lax.fori_loop(0, _SWEEPS * n_outputs, move, (constant, jnp.zeros(n_outputs, bool)))
+    return jax.lax.fori_loop(0, _SWEEPS * n_outputs, move, (constant, faded))
 
 
 def _parting(land: _Landscape, constant: Array) -> Array:
@@ -180,18 +184,18 @@ def _mean(land: _Landscape, fitted: _Fitted, point: Array) -> Array:
 
 def _correction(point: Array, problem: tuple[_Landscape, _Fitted]) -> Array:
     """The Newton step from `point`. A piecewise linear loss is first averaged over a window that holds its kink."""
-    function = partial(_mean, *problem)
-    slopes = jax.grad(function)
+    function, fixed = partial(_mean, *problem), partial(_mean, *jax.lax.stop_gradient(problem))
     if problem[0].objective.straight:
-        window = (jnp.abs(point) + 1e-20) * finest_tolerance(point.dtype) ** 0.6
-
-        def slopes(point: Array) -> Array:
-            return jax.lax.map(lambda move: function(point + move) - function(point - move), jnp.diag(window)) / window
-
-    hessian = jax.lax.stop_gradient(jax.jacrev(slopes)(point))
+        moves = jnp.diag((jnp.abs(point) + 1e-20) * narrowest_window(point.dtype))
+        slopes = jax.lax.map(lambda move: function(point + move) - function(point - move), moves) / moves.diagonal()
+        hessian = jax.lax.map(lambda move: jax.grad(fixed)(point + move) - jax.grad(fixed)(point - move), moves)
+        hessian /= moves.diagonal()[:, None]
+    else:
+        slopes, hessian = jax.grad(function)(point), jax.jacrev(jax.grad(fixed))(point)
+    hessian = jax.lax.stop_gradient(hessian)
     scale = jnp.where(jnp.diagonal(hessian) > 0, jax.lax.rsqrt(jnp.diagonal(hessian)), 0)
     inverse = jnp.linalg.pinv(hessian * scale[:, None] * scale[None], rtol=1e-5)  # a softmax has a flat direction
-    return -scale * (inverse @ (scale * slopes(point)))
+    return -scale * (inverse @ (scale * slopes))
 
 
 def best_constant(
@@ -206,12 +210,12 @@ def best_constant(
     elif n_outputs <= _SWEPT_OUTPUTS:
 
         def sweep_and_part(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            constant, saturated = _sweep(sample, state[0], n_train)
+            constant, faded = _sweep(sample, state[0], state[1], n_train)
             shift = _parting(sample, constant)
-            return constant + shift, saturated, state[2] | shift.any()
+            return constant + shift, faded, state[2] | shift.any()
 
-        constant, saturated, parted = jax.lax.fori_loop(0, 2, sweep_and_part, (constant, ~free, jnp.array(False)))
-        free = ~saturated & ~parted  # a mixture's best constant may be a spike on one value
+        constant, faded, parted = jax.lax.fori_loop(0, 2, sweep_and_part, (constant, ~free, jnp.array(False)))
+        free = ~faded & ~parted  # a mixture's best constant may be a spike on one value
 
     by_newton = 1 < n_outputs <= _SWEPT_OUTPUTS and not objective.straight
     if not by_newton:

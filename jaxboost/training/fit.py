@@ -75,7 +75,7 @@ def fit(
         >>> model.predict(np.array([[0.3], [0.8]])).round()
         array([3., 8.])
     """
-    if is_traced((X, y, sample_weight, offset, settings)):
+    if is_traced((X, y, sample_weight, offset, *(v for v in settings.values() if not isinstance(v, Mapping)))):
         raise TypeError(
             "fit bins on the host and stops early, so it cannot run under jit, vmap or grad. "
             "Build a jaxboost.Dataset outside, and call jaxboost.boost inside."

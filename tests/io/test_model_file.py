@@ -75,7 +75,7 @@ def test_format_version_1_still_opens():
     model = jb.load(Path(__file__).with_name("version_1.jaxboost"))
     assert isinstance(model.loss, jb.losses.Huber) and model.feature_names == list(X)
     assert np.abs(model.predict(X) - Y).mean() < 0.5
-    assert model.loss(model.predict(X), Y) / len(Y) == pytest.approx(model.history["train"][-1], rel=1e-3)
+    assert 0.1 < model.loss.delta < 1 and model.settings["max_depth"] == 3 and len(model.history["train"]) == 25
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ Y, WEIGHT = random.random(40).astype(np.float32), (1.0 + GROUP) / np.mean(1.0 + 
 )
 def test_value_gradient_and_curvature(loss, n_outputs, total):
     objective = objective_of(loss, Y, n_outputs, sample_weight=WEIGHT, group=GROUP)
-    padded = random.normal(size=(n_outputs, len(objective.weight))).astype(np.float32)
+    padded = jnp.asarray(random.normal(size=(n_outputs, len(objective.weight))), jnp.float32)
     raw, seeds = padded[:, :40], jnp.arange(400, dtype=jnp.uint32) * 77
 
     @jax.jit
@@ -78,7 +78,9 @@ def test_value_gradient_and_curvature(loss, n_outputs, total):
         return ours, (total(raw), jax.grad(total)(raw), jax.hessian(total)(raw).reshape(raw.size, -1).diagonal())
 
     (value, gradient, curvatures), (true_value, true_gradient, diagonal) = both()
-    assert value == pytest.approx(true_value, rel=1e-5) and not gradient[:, 40:].any() and curvatures.min() > -1e-6
+    assert (
+        value == pytest.approx(float(true_value), rel=1e-5) and not gradient[:, 40:].any() and curvatures.min() > -1e-6
+    )
     np.testing.assert_allclose(gradient[:, :40], true_gradient, atol=1e-4)
     np.testing.assert_allclose(curvatures.mean(0)[:, :40].ravel(), diagonal, rtol=0.15, atol=1e-6)
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxboost.objective import search
 from jaxboost.objective.derivatives import Objective, RowObjective
-from jaxboost.objective.implicit import implicit
+from jaxboost.objective.implicit import implicit, narrowest_window
 from jaxboost.objective.newton import newton_direction
 
 FULL_HESSIAN_OUTPUTS = 8
@@ -97,7 +97,7 @@ class Leaves(NamedTuple):
         found = search.line_search(fixed.slope, slope_at_zero, jax.lax.stop_gradient(first), tolerance, slack, capped)
         found = jax.tree.map(lambda array: checkpoint_name(array, SAVED), found)
         on_slope = jnp.isinf(found.high) | (found.low_slope >= -jnp.asarray(tolerance))
-        least = found.step * search.finest_tolerance(direction.dtype) ** 0.45
+        least = found.step * narrowest_window(direction.dtype)
         window = jnp.maximum(jnp.where(on_slope, 0, found.high - found.low), least)
         return found._replace(step=implicit(_correction, found.step, (line, window)))
 
