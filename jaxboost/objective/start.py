@@ -117,7 +117,7 @@ def _walk(land: _Landscape, constant: Array, moving: Array, slope: Array) -> tup
     end = land.probe(constant + step * along, moving)
     final = jnp.maximum(jnp.abs(constant[jnp.argmax(moving)] + direction * step), step) * end.sensitivity / end.spread
     fades = descending[weak] & (weak > 0)
-    saturates = (final < 0.05 * peak[weak]) | (fades & ~(final < response[weak]))
+    saturates = (final < 0.1 * peak[weak]) | (fades & ~(final < response[weak]))
     return constant + jnp.where(saturates, ladder[jnp.maximum(weak - 1, 0)], step) * along, fades | saturates
 
 
