@@ -100,6 +100,15 @@ def _normal_loss(y: Array, loc: Array, scale: Array) -> Array:
     return ((y - loc) / scale) ** 2 / 2 + jnp.log(scale) + _LOG_ROOT_TWO_PI
 
 
+def _drag(square: Array) -> Array:
+    """How many times slower than the natural gradient a scale moves, given the squared standardised residual.
+
+    Training residuals understate the noise. A scale that keeps up with them overfits, and stops training, before the
+    mean has settled. So it closes in ten times slower where it is about right, and twice where it is far too wide.
+    """
+    return 2 + 8 * square
+
+
 class Normal(Distribution):
     """The Normal distribution. The outputs are the mean and the log of the standard deviation."""
 
@@ -116,8 +125,9 @@ class Normal(Distribution):
         return jnp.stack([mean, self._output_for(jnp.sqrt(weighted_mean((y - mean) ** 2, weight)))])
 
     def curvature(self, raw: Array, y: Array) -> Array:
-        """The Fisher information, which makes each step a natural gradient."""
-        return jnp.stack([self._scale(raw[1]) ** -2, 2])
+        """The Fisher information, with the scale held back."""
+        scale = self._scale(raw[1])
+        return jnp.stack([scale**-2, 2 * _drag(((y - raw[0]) / scale) ** 2)])
 
     def cdf(self, raw: ArrayLike, y: ArrayLike) -> np.ndarray:
         loc, scale = self.parameters(raw).values()
@@ -138,6 +148,9 @@ class LogNormal(Normal):
 
     def start(self, y: Array, weight: Array) -> Array:
         return super().start(jnp.log(jnp.where(weight > 0, y, 1)), weight)
+
+    def curvature(self, raw: Array, y: Array) -> Array:
+        return super().curvature(raw, jnp.log(y))
 
     def check(self, y: Any) -> None:
         y = target_array(self, y)

@@ -92,7 +92,7 @@ def unused_outputs(unused: Sequence[int], n_outputs: int) -> Finding:
 
 
 def _greatest(values: Any) -> _Known:
-    readable = not isinstance(values, jax.core.Tracer) and values.ndim == 1 and values.is_fully_addressable
+    readable = not isinstance(values, jax.core.Tracer) and values.ndim == 1 and getattr(values, "is_fully_addressable", True)
     greatest = np.asarray(values).max() if readable else np.nan
     return _Known(value=np.asarray(greatest), from_targets=True) if abs(float(greatest)) < 2**31 else _Known()
 
@@ -101,7 +101,8 @@ def _follow(closed: Any, inputs: list[_Known], findings: list[Finding], n_output
     """What is known of a trace's results, given what is known of its inputs."""
     known = dict(zip(closed.jaxpr.invars, inputs, strict=True))
     for name, constant in zip(closed.jaxpr.constvars, closed.consts, strict=True):
-        if not isinstance(constant, jax.core.Tracer) and np.size(constant) <= n_outputs:
+        whole = jnp.issubdtype(name.aval.dtype, jnp.integer)
+        if whole and not isinstance(constant, jax.core.Tracer) and np.size(constant) <= n_outputs:
             known[name] = _Known(value=np.asarray(constant))
 
     def look_up(atom: Any) -> _Known:

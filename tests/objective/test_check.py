@@ -20,6 +20,7 @@ REAL = 500 + 100 * random.normal(size=120)
 COUNTS = random.poisson(2, 120).astype(float)
 BINARY = random.integers(0, 2, 120)
 CLASSES = random.integers(0, 3, 120)
+KEY = jax.random.key(0)
 GROUP = np.repeat(np.arange(20), 6)
 
 
@@ -156,6 +157,7 @@ def test_screening_warns_of_an_unused_output():
     "loss",
     [
         lambda raw, y: -jax.nn.log_softmax(raw)[y],
+        lambda raw, y: raw.sum() + jax.random.normal(KEY),
         lambda raw, y: raw[-1] * raw[:2].sum(),
         lambda raw, y: raw[jnp.minimum(y + 1, 2)],
         lambda raw, y: jax.lax.fori_loop(0, 3, lambda k, total: total + raw[k] ** 2, 0.0),
