@@ -61,7 +61,7 @@ class _Booster(BaseEstimator):
 
     def _keep(self, model: Model) -> Self:
         self.model_, self.n_features_in_, self.n_estimators_ = model, model.n_features, model.n_rounds
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if model.binner.names:
             self.feature_names_in_ = np.array(model.binner.names, object)
         return self

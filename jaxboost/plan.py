@@ -16,6 +16,7 @@ from jaxboost.data.dataset import FIRST_EVAL, Dataset
 from jaxboost.data.features import LEVELS_PER_COLUMN
 from jaxboost.kernels.interface import GrowSettings, TreeShape
 from jaxboost.objective.solvers import Solver, get_solver
+from jaxboost.pacing import Pacing
 from jaxboost.tracing import Traced, trace
 
 _COLUMNS_AT_ONCE = 4
@@ -48,6 +49,7 @@ class Plan:
     solver: Solver = field(metadata={"static": True})
     n_trees: int = field(metadata={"static": True})  # in a round
     n_parts: int = field(metadata={"static": True})
+    pacing: Pacing | None = None
 
     def rate_at(self, round: Array) -> Array:
         return self.rate(round) if isinstance(self.rate, Traced) else self.rate

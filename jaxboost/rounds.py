@@ -7,17 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxboost.data.dataset import TRAIN, Rows
+from jaxboost.data.dataset import HELD_OUT, TRAIN, Rows
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
 from jaxboost.kernels.interface import Growth, Structure
 from jaxboost.objective.batching import computed_once
 from jaxboost.objective.binding import Hooks
-from jaxboost.objective.curvature import safe_curvature
+from jaxboost.objective.curvature import safe_curvature, unit_curvature
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.newton import update_learned
 from jaxboost.objective.solvers import SOLVERS, Leaves
 from jaxboost.objective.solvers.leaves import SAVED
 from jaxboost.objective.start import best_constant
+from jaxboost.pacing import updated_trend
 from jaxboost.plan import Plan
 from jaxboost.trees.grow import grow
 from jaxboost.trees.monotone import enforce_monotone
@@ -47,6 +48,7 @@ class Carry(NamedTuple):
     yardstick: tuple[Array, ...]  # the leaves that losses are reported under: they learn, but do not adapt
     reach: Array  # (K,) the size of the last round's leaf values
     travelled: Array  # (K,) the sum of all rounds' reaches
+    trend: Array | None  # for pacing
 
 
 class Report(NamedTuple):
@@ -55,6 +57,7 @@ class Report(NamedTuple):
     trees: Structure  # (T, ...)
     values: Array  # (K, L) shrunk by the learning rate
     losses: Array  # (1 + metrics, parts) after the round
+    pace: Array | None  # (K,)
     healthy: Array  # whether the gradients and the training loss were finite
 
 
@@ -84,7 +87,8 @@ def evaluate(problem: Problem, raw: Array, yardstick: tuple[Array, ...]) -> Arra
 def resume(problem: Problem, raw: Array) -> Carry:
     """Begin boosting at the given scores."""
     parameters, zeros = problem.objective.parameters, jnp.zeros(len(raw), raw.dtype)
-    return Carry(raw, jnp.int32(0), parameters, _adapted(problem, parameters, raw, jnp.int32(0)), zeros, zeros)
+    trend = None if problem.plan.pacing is None else jnp.stack([zeros, zeros])
+    return Carry(raw, jnp.int32(0), parameters, _adapted(problem, parameters, raw, jnp.int32(0)), zeros, zeros, trend)
 
 
 def begin(problem: Problem) -> tuple[Array, Carry]:
@@ -97,9 +101,7 @@ def begin(problem: Problem) -> tuple[Array, Carry]:
     def refine(_: int, state: tuple[Array, tuple[Array, ...]]) -> tuple[Array, tuple[Array, ...]]:
         adapted = _adapted(problem, state[1], offset + state[0][:, None], jnp.int32(0))
         constant, fitted = best_constant(training_objective(problem, adapted), offset, rows.n_train, hooks.learned)
-        return constant, tuple(
-            new if own else old for new, old, own in zip(fitted, state[1], hooks.learned, strict=True)
-        )
+        return constant, _with_learned(problem, state[1], fitted)
 
     if hooks.start is not None and rows.offset is None:
         constant = hooks.start(parameters, rows.y, rows.training_weight)
@@ -113,35 +115,60 @@ def begin(problem: Problem) -> tuple[Array, Carry]:
 
 def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     """Let the loss adapt, grow trees on its gradients, solve for their leaves, and add them to the scores."""
-    plan, kernels = problem.plan, problem.objective.kernels
-    whole = training_objective(problem, _adapted(problem, carry.parameters, carry.raw, carry.round))
-    objective, raw = _sampled(problem, whole, carry.round), _blurred(problem, carry)
+    plan, kernels, round = problem.plan, problem.objective.kernels, carry.round
+    whole = training_objective(problem, _adapted(problem, carry.parameters, carry.raw, round))
+    objective, raw = _sampled(problem, whole, round), _blurred(problem, carry)
 
     gradient = computed_once(objective.gradient(raw))
-    if plan.solver is SOLVERS["shared_step"]:
-        curvature, trusted = jnp.broadcast_to(objective.weight[None], raw.shape), jnp.zeros(len(raw), bool)
-    else:
-        curvature, trusted = safe_curvature(objective, raw, gradient, _seed(problem, carry.round, _PROBES))
-    trees, leaf = _grow(problem, gradient, curvature, objective.weight > 0, carry.round)
+    curvature, trusted = _curvature(problem, objective, raw, gradient, round)
+    trees, leaf = _grow(problem, gradient, curvature, objective.weight > 0, round)
 
     gradients, curvatures = (kernels.leaf_sums(each, leaf, plan.shape.max_leaves) for each in (gradient, curvature))
     ridge = plan.reg_lambda * curvatures.sum(1, keepdims=True) / jnp.maximum(trees.count[0].sum(), 1)
-    rate = plan.rate_at(carry.round)
-    leaves = Leaves(objective, raw, leaf, gradients, curvatures, ridge, trusted, carry.reach, rate)
+    leaves = Leaves(objective, raw, leaf, gradients, curvatures, ridge, trusted, carry.reach, plan.rate_at(round))
     values = jnp.where(jnp.isfinite(gradients).all(), plan.solver(leaves), 0)
     if plan.monotone is not None:
         values = jax.vmap(enforce_monotone)(trees, values, curvatures, plan.monotone)
 
-    shrunk = computed_once(values * rate[:, None])
+    pace, trend = _paced(problem, carry, leaves, values)
+    shrunk = computed_once(values * (leaves.rate if pace is None else leaves.rate * pace)[:, None])
     raw = carry.raw + kernels.leaf_values(shrunk, leaf)
-    learned = problem.hooks.learned
-    parameters = update_learned(whole, raw, learned, rate.mean())
-    yardstick = tuple(new if own else old for new, old, own in zip(parameters, carry.yardstick, learned, strict=True))
+    parameters = update_learned(whole, raw, problem.hooks.learned, leaves.rate.mean())
+    yardstick = _with_learned(problem, carry.yardstick, parameters)
     losses = evaluate(problem, raw, yardstick)
+
+    healthy = jnp.isfinite(gradients).all() & jnp.isfinite(losses[0, TRAIN])
     reach = jax.lax.stop_gradient(leaves.typical(values))
     reaches = jnp.where(reach > 0, reach, carry.reach), carry.travelled + reach
-    healthy = jnp.isfinite(gradients).all() & jnp.isfinite(losses[0, TRAIN])
-    return Carry(raw, carry.round + 1, parameters, yardstick, *reaches), Report(trees, shrunk, losses, healthy)
+    return Carry(raw, round + 1, parameters, yardstick, *reaches, trend), Report(trees, shrunk, losses, pace, healthy)
+
+
+def _with_learned(problem: Problem, old: tuple[Array, ...], new: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The `old` parameters, but for the learned ones."""
+    return tuple(b if learned else a for a, b, learned in zip(old, new, problem.hooks.learned, strict=True))
+
+
+def _curvature(
+    problem: Problem, objective: Objective, raw: Array, gradient: Array, round: Array
+) -> tuple[Array, Array]:
+    if problem.plan.solver is SOLVERS["shared_step"]:  # Gradient_Boost fits least-squares trees
+        return unit_curvature(objective, raw)
+    return safe_curvature(objective, raw, gradient, _seed(problem, round, _PROBES))
+
+
+def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Array) -> tuple[Array | None, Array | None]:
+    """This round's pace for each output, and the trend that will set the next."""
+    rows, pacing, trend = problem.rows, problem.plan.pacing, carry.trend
+    if pacing is None or trend is None:
+        return None, None
+
+    def held_out_gain() -> Array:
+        weight = jnp.where(rows.part == HELD_OUT, rows.weight, 0)
+        objective = problem.objective.replace(parameters=carry.yardstick, weight=weight, guarded=weight > 0)
+        return -(leaves.sums(objective.gradient(carry.raw)) * values).sum(1)
+
+    gain = jax.lax.cond(pacing.steered, held_out_gain, lambda: jnp.zeros_like(leaves.rate))
+    return pacing.pace(carry.round, trend), updated_trend(trend, gain)
 
 
 def _sampled(problem: Problem, objective: Objective, round: Array) -> Objective:

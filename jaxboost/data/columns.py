@@ -178,7 +178,7 @@ def _read_objects(values: Sequence[Any], declared: bool) -> Column:
         raise TypeError(f"Each argument must be a string, a number or a time ({error}).") from None
     positions = {value: position for position, value in enumerate(distinct)}
     codes = np.fromiter(map(positions.__getitem__, values), np.intp, len(values))
-    levels = [None if is_missing(value) else value for value in distinct]
+    levels: list[Any] = [None if is_missing(value) else value for value in distinct]
 
     def all_are(kinds: Any) -> bool:
         return not declared and all(level is None or isinstance(level, kinds) for level in levels)

@@ -44,7 +44,7 @@ class TimeFeature:
             then, now = ("had a", "none") if self.zoned else ("had no", "one")
             raise ValueError(f"It {then} time zone when the model was fitted, but now has {now}.")
         missing = np.isnat(column.values)
-        tick = np.timedelta64(1, np.datetime_data(column.values.dtype)[0]).astype("timedelta64[ns]").astype(np.int64)
+        tick = np.ones((), f"timedelta64[{np.datetime_data(column.values.dtype)[0]}]").astype("m8[ns]").astype(np.int64)
         if not self.dtype.endswith("[ns]"):
             return Numbers(column.values.astype(self.dtype).view(np.int64), missing)
         reach = -(NOT_A_TIME + 1) // tick  # nanoseconds span only 1677 to 2262

@@ -24,7 +24,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     arrays["start"] = np.asarray(model.start)
     _check_trees(arrays, len(model.binner.source))
     loss, leaves = describe_loss(model.loss)
-    features = []
+    features: list[dict[str, Any]] = []
     for index, feature in enumerate(model.binner.features):
         if isinstance(feature, CategoryFeature):
             features.append({"kind": "category", "levels": feature.levels})
@@ -72,7 +72,7 @@ def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
         _require(getattr(saved, "n_outputs", None) in (None, len(arrays["start"])), "the loss's number of outputs")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{os.fspath(path)} is an inconsistent model file: {error}") from error
-    trees = Structure(*(arrays[name] for name in Structure._fields))
+    trees = Structure._make(arrays[name] for name in Structure._fields)
     attached = saved if loss is None else restore_loss(header["loss"], leaves, loss)
     return Model(trees, arrays["values"], arrays["start"], attached, history, binner, header["link"], settings)
 

@@ -32,7 +32,7 @@ class Structure(NamedTuple):
     column: Array  # (..., L - 1) int32
     left_bins: Array  # (..., L - 1, 32) uint8: the set of bins that go left, lowest bit first
     gain: Array  # (..., L - 1) float32
-    count: Array  # (..., L) int32: training rows in each leaf
+    count: Array  # type: ignore[assignment]  # (..., L) int32: training rows in each leaf
 
 
 class GrowSettings(NamedTuple):

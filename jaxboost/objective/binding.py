@@ -141,7 +141,8 @@ def bind_hooks(loss: Loss, data: Dataset, n_outputs: int) -> Hooks:
         raw, y, weight = jax.tree.map(lambda values: values[seen], (_seen_by_loss(raw.T), y, weight))
         adapted = current.adapt(raw, y, weight, **extras)
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(adapted)]
-        if jax.tree.structure(adapted) != structure or shapes != [old.shape for old in parameters]:
+        kept_form: Any = jax.tree.structure(adapted)
+        if kept_form != structure or shapes != [old.shape for old in parameters]:
             raise ValueError(
                 f"{loss_name(loss)}.adapt must return self.replace(...), changing only numeric fields and not "
                 f"their shapes, but returned {adapted!r}."

@@ -100,6 +100,11 @@ class Run:
         """What `advance` has returned so far, end to end."""
         return np.concatenate([report.losses for report, _ in self.logs])
 
+    @property
+    def paces(self) -> np.ndarray:
+        """Each round's multiple of the learning rate for each output, if the plan has pacing."""
+        return np.concatenate([np.asarray(report.pace) for report, _ in self.logs])
+
     def model(self, n_rounds: int | None = None) -> Model:
         """The model after `n_rounds` of this run's rounds, or after all of them."""
         reports, parameters = jax.tree.map(lambda values: values[:n_rounds], self._whole_log())

@@ -13,6 +13,7 @@ from jaxboost.boosting import Setup
 from jaxboost.data.dataset import Dataset
 from jaxboost.diagnosis import why_nothing_was_learned
 from jaxboost.model import Model
+from jaxboost.pacing import Pacing
 from jaxboost.training import fingerprint
 from jaxboost.training.checkpoint import Checkpoint, Choice
 from jaxboost.training.loop import train
@@ -20,6 +21,7 @@ from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
 from jaxboost.training.run import Run, scores_of
 from jaxboost.training.stopping import EarlyStopping, held_out_rows
 
+_PACES = "paces"
 _ROUNDS_WITHOUT_HOLDOUT = 100  # for data with one row, or one group
 
 
@@ -69,7 +71,10 @@ class Stages:
         """The pilot: boost on one or more folds until their held-out loss stops falling."""
         most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
         if self.schedule.free_rate:
-            self._scale_rate(defaults.PILOT_HASTE)
+            n_outputs, first = self.setup.n_outputs, self.earlier.n_rounds if self.earlier else 0
+            self._change_pace(
+                defaults.PILOT_HASTE, Pacing.by_held_out_rows(n_outputs, first) if n_outputs > 1 else None
+            )
             most_rounds, patience = defaults.PILOT_ROUNDS, -(-patience // defaults.PILOT_HASTE)
         if checkpoint is not None and checkpoint.choice is not None:
             return checkpoint.choice
@@ -83,19 +88,24 @@ class Stages:
         train(folds, most_rounds, bar, stopping, watched, checkpoint=checkpoint)
         model = folds[0].model()
         self._model_so_far = lambda: model  # which lets go of the fold's rows
-        return Choice(stopping.chosen_rounds(), {watched: np.array(stopping.curve)})
+        curves, n_rounds = {watched: np.array(stopping.curve)}, stopping.chosen_rounds()
+        if self.setup.plan.pacing is not None:
+            curves[_PACES] = np.mean([fold.paces[: len(stopping.curve)] for fold in folds], axis=0)
+        return Choice(n_rounds, curves)
 
-    def _scale_rate(self, factor: float) -> None:
+    def _change_pace(self, factor: float, pacing: Pacing | None) -> None:
         rate = np.asarray(self.setup.plan.rate)
-        self.setup = replace(self.setup, plan=replace(self.setup.plan, rate=(rate * factor).astype(rate.dtype)))
+        plan = replace(self.setup.plan, rate=(rate * factor).astype(rate.dtype), pacing=pacing)
+        self.setup = replace(self.setup, plan=plan)
 
     def _slowed(self, pilot: Choice) -> Choice:
         """Go about as far as the pilot did, in smaller steps. Its curves are stretched to match."""
-        stretch, n_rounds = defaults.final_pace(pilot.n_rounds)
-        self._scale_rate(1 / stretch)
+        (stretch, n_rounds), curves, pacing = defaults.final_pace(pilot.n_rounds), dict(pilot.curves), None
+        if self.setup.plan.pacing is not None and _PACES in curves:
+            pacing = self.setup.plan.pacing.repeating(curves.pop(_PACES), stretch)
+        self._change_pace(1 / stretch, pacing)
         reached = np.arange(1, n_rounds + 1) / stretch - 1
-        curves = {name: np.interp(reached, np.arange(len(c)), c, right=np.nan) for name, c in pilot.curves.items()}
-        return Choice(n_rounds, curves)
+        return Choice(n_rounds, {k: np.interp(reached, np.arange(len(c)), c, right=np.nan) for k, c in curves.items()})
 
     def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
         """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
