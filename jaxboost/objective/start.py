@@ -118,7 +118,8 @@ def _walk(land: _Landscape, constant: Array, moving: Array, slope: Array) -> tup
     final = jnp.maximum(jnp.abs(constant[jnp.argmax(moving)] + direction * step), step) * end.sensitivity / end.spread
     fades = descending[weak] & (weak > 0)
     saturates = (final < 0.1 * peak[weak]) | (fades & ~(final < response[weak]))
-    return constant + jnp.where(saturates, ladder[jnp.maximum(weak - 1, 0)], step) * along, fades | saturates
+    responsive = ladder[jnp.maximum(jnp.argmax(response < 0.5 * peak) - 1, 0)]
+    return constant + jnp.where(saturates, responsive, step) * along, fades | saturates
 
 
 def _twins(gradient: Array, k: Array) -> Array:

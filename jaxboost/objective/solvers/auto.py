@@ -7,6 +7,7 @@ from jaxboost.objective.solvers.leaves import Leaves
 
 _TOLERANCE = 0.05  # the value is about to be multiplied by the learning rate, so it need not be exact
 _SLACK = 0.5
+_SHORT_BY = 0.25
 
 
 def auto(leaves: Leaves) -> Array:
@@ -18,7 +19,8 @@ def auto(leaves: Leaves) -> Array:
     # So is every round of a smooth loss in float64, where a derivative of training is expected to be exact.
     closely = opening | (direction.dtype == jnp.float64 and not leaves.objective.straight)
     tolerance, slack = jnp.where(closely, 1e-5, _TOLERANCE), jnp.where(closely, 0, _SLACK)
-    found = leaves.search(
-        direction, first, tolerance, slack=slack, capped=trusted, outputs_together=coupled, at_once=True
-    )
+    # A smooth loss may fall forever, ever more slowly. Chasing that would saturate the output, so stop well short.
+    short_by = jnp.where(trusted | leaves.objective.straight, 0, _SHORT_BY)
+    options = {"slack": slack, "capped": trusted, "outputs_together": coupled, "short_by": short_by}
+    found = leaves.search(direction, first, tolerance, at_once=True, **options)  # type: ignore[arg-type]
     return jnp.where(trusted & jnp.isinf(found.high), direction, found.step * direction * leaves.shrinkage)

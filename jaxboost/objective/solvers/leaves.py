@@ -84,17 +84,26 @@ class Leaves(NamedTuple):
         outputs_together: ArrayLike = False,
         leaves_together: bool = False,
         at_once: bool = False,
+        short_by: ArrayLike = 0.0,
     ) -> search.Bracket:
         """Search along `direction`, with one step size for each value unless some are to move together.
 
         Each output is searched with the others held still, or for speed with all of them moving `at_once`. A loss that
-        couples rows always moves a tree's leaves together. The steps are differentiated implicitly.
+        couples rows always moves a tree's leaves together. A search can stop `short_by` a share of its first
+        slope. The steps are differentiated implicitly.
         """
         pooling = _Pooling(leaves_together or self.objective.couples_rows, at_once or len(direction) == 1)
-        line = _Line(self, direction, jnp.asarray(outputs_together), pooling)
+        line = _Line(self, direction, jnp.asarray(outputs_together), jnp.asarray(short_by, direction.dtype), pooling)
         fixed = jax.lax.stop_gradient(line)
-        slope_at_zero = fixed.pooled(fixed.leaves.gradient)
-        found = search.line_search(fixed.slope, slope_at_zero, jax.lax.stop_gradient(first), tolerance, slack, capped)
+        slope_at_zero = fixed.pooled(fixed.leaves.gradient) + fixed.toll
+        found = search.line_search(
+            lambda step: fixed.slope(step) + fixed.toll,
+            slope_at_zero,
+            jax.lax.stop_gradient(first),
+            tolerance,
+            slack,
+            capped,
+        )
         found = jax.tree.map(lambda array: checkpoint_name(array, SAVED), found)
         on_slope = jnp.isinf(found.high) | (found.low_slope >= -jnp.asarray(tolerance))
         least = found.step * narrowest_window(direction.dtype)
@@ -115,6 +124,7 @@ class _Line(NamedTuple):
     leaves: Leaves
     direction: Array
     outputs_together: Array
+    short_by: Array
     pooling: _Pooling
 
     def _pool_leaves(self, per_leaf: Array) -> Array:
@@ -124,6 +134,11 @@ class _Line(NamedTuple):
         """The derivative by each step size, from the derivative by each value."""
         slopes = self._pool_leaves(jnp.where(self.direction == 0, 0, slopes * self.direction))
         return jnp.where(self.outputs_together, slopes.sum(0, keepdims=True), slopes) if len(slopes) > 1 else slopes
+
+    @property
+    def toll(self) -> Array:
+        """What is added to the slope, to stop short."""
+        return -self.short_by * self.pooled(self.leaves.gradient)
 
     def _by_output(self, measure: Callable[[Array], Array], step: Array, change: Array) -> Array:
         """Row k of `measure(values)`, where output k and those that move with it have stepped `step + change`."""
@@ -154,15 +169,14 @@ class _Line(NamedTuple):
 
 
 def _correction(step: Array, problem: tuple[_Line, Array]) -> Array:
-    """The Newton step on the loss averaged over a window. A window that holds a kink makes the step follow that kink."""
+    """The Newton step on the loss averaged over a window. If that holds a kink, the step follows the kink."""
     line, window = problem[0], jax.lax.stop_gradient(problem[1])
     fixed = jax.lax.stop_gradient(line)
     bend = fixed.slope_nearby(step, window) - fixed.slope_nearby(step, -window)
     usable = (bend > 0) & jnp.isfinite(bend)
     window = jnp.where(usable, window, 0)
-    return -(line.loss_nearby(step, window) - line.loss_nearby(step, -window)) * _ratio(
-        usable, jnp.where(usable, bend, 0)
-    )
+    rise = line.loss_nearby(step, window) - line.loss_nearby(step, -window) + 2 * window * line.toll
+    return -rise * _ratio(usable, jnp.where(usable, bend, 0))
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
