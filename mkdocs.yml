@@ -30,7 +30,6 @@ validation:
 
 markdown_extensions:
   - admonition
-  - pycon  # renders the docstrings' >>> examples as code
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
