@@ -161,13 +161,10 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Array) -> tup
     rows, pacing, trend = problem.rows, problem.plan.pacing, carry.trend
     if pacing is None or trend is None:
         return None, None
-
-    def held_out_gain() -> Array:
-        weight = jnp.where(rows.part == HELD_OUT, rows.weight, 0)
-        objective = problem.objective.replace(parameters=carry.yardstick, weight=weight, guarded=weight > 0)
-        return -(leaves.sums(objective.gradient(carry.raw)) * values).sum(1)
-
-    gain = jax.lax.cond(pacing.steered, held_out_gain, lambda: jnp.zeros_like(leaves.rate))
+    weight = jnp.where(rows.part == HELD_OUT, rows.weight, 0)
+    gain = -(
+        leaves.sums(leaves.objective.replace(weight=weight, guarded=weight > 0).gradient(leaves.raw)) * values
+    ).sum(1)
     return pacing.pace(carry.round, trend), updated_trend(trend, gain)
 
 

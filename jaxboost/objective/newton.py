@@ -10,11 +10,11 @@ from jax.flatten_util import ravel_pytree
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.search import line_search
 
-LARGEST_HESSIAN = 64
+_LARGEST_HESSIAN = 64
 
 
 def newton_direction(gradient: Array, hessian: Array, floor: float) -> Array:
-    """A descent direction from any symmetric matrix: scaled to a unit diagonal, its eigenvalues made at least `floor`."""
+    """A descent direction from any symmetric matrix: at a unit diagonal, its eigenvalues are made at least `floor`."""
     hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
     diagonal = jnp.abs(jnp.diagonal(hessian))
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
@@ -25,15 +25,12 @@ def newton_direction(gradient: Array, hessian: Array, floor: float) -> Array:
     return -scale * jnp.linalg.solve(scaled + correction, scale * gradient)
 
 
-def descend(function: Callable[[Array], Array], point: Array, rough: Callable[[Array], Array] | None = None) -> Array:
-    """The step from `point` to the least of `function` along its Newton direction, no further than a full step.
-
-    The Hessian is taken from `rough`, a cheaper estimate of the function, if there is one.
-    """
+def descend(function: Callable[[Array], Array], point: Array) -> Array:
+    """The step from `point` to the least of `function` along its Newton direction, no further than a full step."""
     gradient = jax.grad(function)(point)
     gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-    if len(point) <= LARGEST_HESSIAN:
-        hessian = jax.lax.map(jax.vjp(jax.grad(rough or function), point)[1], jnp.eye(len(point), dtype=point.dtype))[0]
+    if len(point) <= _LARGEST_HESSIAN:
+        hessian = jax.lax.map(jax.vjp(jax.grad(function), point)[1], jnp.eye(len(point), dtype=point.dtype))[0]
         direction, capped = newton_direction(gradient, hessian, 1e-3), jnp.diagonal(hessian).any()
     else:
         direction, capped = -gradient / (jnp.abs(gradient).max() + jnp.finfo(point.dtype).tiny), jnp.array(False)

@@ -92,7 +92,9 @@ def unused_outputs(unused: Sequence[int], n_outputs: int) -> Finding:
 
 
 def _greatest(values: Any) -> _Known:
-    readable = not isinstance(values, jax.core.Tracer) and values.ndim == 1 and getattr(values, "is_fully_addressable", True)
+    readable = (
+        not isinstance(values, jax.core.Tracer) and values.ndim == 1 and getattr(values, "is_fully_addressable", True)
+    )
     greatest = np.asarray(values).max() if readable else np.nan
     return _Known(value=np.asarray(greatest), from_targets=True) if abs(float(greatest)) < 2**31 else _Known()
 
