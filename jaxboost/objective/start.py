@@ -28,10 +28,18 @@ class _Fitted:
     learned: tuple[bool, ...] = field(metadata={"static": True})
 
 
-def _jump(land: Landscape) -> Array:
-    """The best of some guesses for a single output, since the nearest minimum of a bounded loss may be a poor one."""
+def _jump(land: Landscape) -> tuple[Array, Array]:
+    """The best of some guesses for a single output, since the nearest minimum of a bounded loss may be a poor one.
+
+    If the rows' losses differ there but have stopped responding, the output is saturated, as a sigmoid loss is at its
+    best constant. The start is then 0, and is not free to move.
+    """
     values = jnp.pad(land.guesses(0), (1, 0))[:, None]
-    return values[best_guess(values[:, 0], jax.lax.map(land.probe, values), 0)]
+    found = jax.lax.map(land.probe, values)
+    best = best_guess(values[:, 0], found, 0)
+    faint = found.sensitivity[best] < 0.05 * found.sensitivity[0]
+    saturated = faint & (jnp.abs(values[best]) * found.sensitivity[best] < 0.01 * found.spread[best])
+    return jnp.where(saturated, 0, values[best]), ~saturated
 
 
 def _polish(land: Landscape, constant: Array, free: Array) -> Array:
@@ -101,7 +109,8 @@ def best_constant(
     whole, n_outputs = jax.lax.stop_gradient(land), len(offset)
     sample, free = whole.sampled(), jnp.ones(n_outputs, bool)
     if n_outputs == 1 and not objective.couples_rows:
-        constant = _polish(whole, _jump(sample), free)
+        constant, free = _jump(sample)
+        constant = _polish(whole, constant, free)
     elif n_outputs > _SWEPT_OUTPUTS:
         constant = _polish(whole, jnp.zeros(n_outputs, offset.dtype), free)
     else:
