@@ -30,7 +30,9 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=list(WORKLOADS), help=f"some of {', '.join(WORKLOADS)}")
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
-    print("| Workload | Library | Seconds | Time over jaxboost's | Held-out loss | Peak MiB |\n|---|---|---|---|---|---|")
+    print(
+        "| Workload | Library | Seconds | Time over jaxboost's | Held-out loss | Peak MiB |\n|---|---|---|---|---|---|"
+    )
     for name in arguments.names:
         for library in LIBRARIES:
             time, loss, memory = measure.in_new_process(run, library, WORKLOADS[name], arguments.repeats)

@@ -18,7 +18,9 @@ def by_rows(n_rows):
         return jb.fit(X, y, workloads.plain_loss("binary"), n_estimators=n_rounds, max_depth=6)
 
     memory = measure.peak_mebibytes(lambda: fit(2))
-    return f"{n_rows:,} rows: {measure.seconds(lambda: fit(30)):.2f} s, peak {memory:.0f} MiB over {X.nbytes / 2**20:.0f}"
+    return (
+        f"{n_rows:,} rows: {measure.seconds(lambda: fit(30)):.2f} s, peak {memory:.0f} MiB over {X.nbytes / 2**20:.0f}"
+    )
 
 
 def by_share():

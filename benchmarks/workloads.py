@@ -79,7 +79,9 @@ def estimator(library, workload, X):
     if library == "jaxboost":
         import jaxboost
 
-        return getattr(jaxboost, kind)(plain_loss(task), max_depth=depth, max_leaves=leaves, min_samples_leaf=20, **settings)
+        return getattr(jaxboost, kind)(
+            plain_loss(task), max_depth=depth, max_leaves=leaves, min_samples_leaf=20, **settings
+        )
     if library == "xgboost":
         import xgboost
 

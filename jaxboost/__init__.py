@@ -53,6 +53,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "plot"]
+
+
 def __getattr__(name: str) -> Any:
     """Import scikit-learn and matplotlib only for those who use them."""
     if name == "plot":

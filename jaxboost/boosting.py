@@ -226,7 +226,7 @@ def _with_round_count(config: Config | None) -> Config:
 def init(data: Dataset, loss: Any, config: Config | None = None, *, metrics: Mapping[str, Any] | None = None) -> State:
     """Start at the constant that minimises the loss.
 
-    Example:
+    Examples:
         >>> data = Dataset(np.arange(8.0)[:, None], np.arange(8.0))
         >>> state, infos = init(data, lambda raw, y: (raw - y) ** 2), []
         >>> for _ in range(3):
@@ -271,7 +271,7 @@ def _boost(problem: Problem, n_rounds: _Count) -> tuple[Carry, Array, Report]:
 def boost(data: Dataset, loss: Any, config: Config, *, metrics: Mapping[str, Any] | None = None) -> Model:
     """Run exactly `config.n_estimators` rounds, as one JAX computation.
 
-    Example:
+    Examples:
         >>> data = Dataset(np.arange(8.0)[:, None], np.arange(8.0))
         >>> def final_loss(rate):
         ...     config = Config(n_estimators=5, learning_rate=rate)

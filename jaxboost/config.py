@@ -54,6 +54,7 @@ _ELSEWHERE = {
     "random_state": ("seed", "random_seed"),
     "loss": ("objective", "loss_function"),
     "metrics": ("eval_metric", "metric"),
+    "n_outputs": ("num_class",),
     "offset": ("base_margin", "init_score"),
     "categorical_features": ("categorical_feature", "cat_features"),
 }
@@ -183,7 +184,7 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
         if name not in known:
             meant = [ours for ours, theirs in _ELSEWHERE.items() if name in theirs]
             meant = meant or difflib.get_close_matches(name, known, 1, 0.75)
-            advice = f"Did you mean {meant[0]!r}?" if meant else f"The settings are {', '.join(known)}."
+            advice = f"Did you mean {meant[0]!r}?" if meant else "docs/migrating.md maps other boosters' names to ours."
             raise TypeError(f"Unknown setting {name!r}. {advice}")
 
 
@@ -209,4 +210,5 @@ def _check_whole(name: str, value: Any) -> None:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not ((whole or batch) and np.all((least <= np.asarray(value)) & (np.asarray(value) <= greatest))):
         options = "".join(f", or {other!r}" for other in others)
-        raise ValueError(f"{name} must be an integer from {least} to {greatest:,}{options}, not {value!r}.")
+        advice = " For no limit, set max_leaves and leave max_depth out." if name == "max_depth" else ""
+        raise ValueError(f"{name} must be an integer from {least} to {greatest:,}{options}, not {value!r}.{advice}")

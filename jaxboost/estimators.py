@@ -1,6 +1,7 @@
 """scikit-learn estimators: thin shells around `fit`."""
 
 import functools
+import inspect
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxboost import losses
+from jaxboost.config import refuse_unknown
 from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import EvalSet, is_traced
 from jaxboost.data.labels import Classes
@@ -50,6 +52,11 @@ class _Booster(BaseEstimator):
     random_state: Any = None
     kernels: str = "auto"
     verbose: bool | int | None = None
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        if inspect.getfullargspec(cls.__init__).varkw is None:  # Python's own refusal would not say what was meant
+            refuse_unknown(settings, inspect.signature(cls.__init__).parameters)
+        return super().__new__(cls)
 
     def _fit(self, X: Any, y: Any, **options: Any) -> Model:
         settings = {name: value for name, value in self.get_params(deep=False).items() if name != "class_weight"}
@@ -137,7 +144,7 @@ class Regressor(RegressorMixin, _Booster):
 
 @dataclass(eq=False, repr=False)
 class Classifier(ClassifierMixin, _Booster):
-    """Boosted trees for classification, under the log loss or any other `loss`. The settings are `Config`'s and `fit`'s.
+    """Boosted trees for classification, under the log loss or any other `loss`. Settings are `Config`'s and `fit`'s.
 
     The loss is given each label's position in `classes_`. It has one output and a sigmoid for two classes, and else
     an output for each class and a softmax, unless it is a `Loss` that says otherwise. A 2-D `y` of zeros and ones is

@@ -46,7 +46,7 @@ class Model:
         values: The leaf values, (rounds, outputs, leaves), already shrunk by the learning rate.
         start: The constant that the trees are added to, (outputs,).
         loss: The loss, with its adapted and learned values.
-        history: The mean loss, and each metric, after each round: "train", and "valid" for an `eval_set`.
+        history: The mean loss, and each metric, after each round: "train", and "valid", "valid_2"... for `eval_set`.
         link: "sigmoid" or "softmax", where a `Classifier` supplied the inverse link that its loss lacks.
         settings: What `fit` used, with "auto" resolved. It is a note, which JAX transformations drop.
     """
@@ -154,7 +154,7 @@ class Model:
     def explain(self, X: Any, *, offset: Any = None) -> "Explanation":
         """Exact SHAP values of the raw scores. An `offset` goes into the base values.
 
-        Example:
+        Examples:
             >>> from jaxboost import fit
             >>> X = np.random.default_rng(0).normal(size=(200, 2))
             >>> model = fit(X, X[:, 0], n_estimators=5)

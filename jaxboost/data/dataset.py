@@ -117,7 +117,7 @@ class Dataset:
                 targets of all the rows. Named columns are not features.
             sample_weight: Likewise, as are `offset` and `group`. The other arguments are those of `Dataset`.
 
-        Example:
+        Examples:
             >>> X, y = np.arange(12.0).reshape(6, 2), np.arange(6.0)
             >>> Dataset.from_batches((X[i : i + 2], y[i : i + 2]) for i in (0, 2, 4))
             Dataset(6 rows, 2 features)

@@ -28,7 +28,7 @@ class Distribution(Loss):
         min_scale: Added to every scale, so that tied targets cannot make the likelihood infinite. By default, a
             ten-thousandth of the targets' spread.
 
-    Example:
+    Examples:
         >>> raw = np.array([[10.0, np.log(2.0)]])
         >>> Normal().quantile(raw, [0.025, 0.975]).round(2)
         array([[ 6.08, 13.92]])

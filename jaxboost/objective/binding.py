@@ -42,6 +42,10 @@ def _explained(loss: Loss, n_outputs: int) -> Iterator[None]:
             "Use jnp.where, jnp.maximum and jax.numpy's functions; declare a field that picks a branch with "
             "jaxboost.static()."
         ) from error
+    except TypeError as error:
+        if "string indexing" not in str(error):
+            raise
+        raise TypeError(f"{name} reads y by name, but y is one array. Pass y as a dict of columns.") from error
     except IndexError as error:
         raise ValueError(
             f"{name} indexes past an array's axes ({error}). It sees one row, and with n_outputs={n_outputs} the "
@@ -77,7 +81,7 @@ def _curvature(loss: Loss, raw: Array, *rest: Any) -> Array:
 
 
 def bind(loss: Loss, rows: Rows, n_outputs: int, kernels: Kernels, *, derivatives: bool = True) -> Objective:
-    """The loss as an objective for rows shaped like these, which it does not yet hold. A metric needs no `derivatives`."""
+    """The loss as an objective for rows shaped like these, not yet holding them. A metric needs no `derivatives`."""
     dtype, n_rows = rows.weight.dtype, len(rows.weight)
     parameters, structure = loss_parameters(loss, dtype), jax.tree.structure(loss)
 

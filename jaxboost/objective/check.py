@@ -63,7 +63,7 @@ def check_loss(
         sample_weight: Relative weights. Rows of weight zero are left out.
         group: Each row's group label, for a `GroupLoss`.
 
-    Example:
+    Examples:
         >>> report = check_loss(lambda raw, y: -((raw - y) ** 2), np.arange(10.0))
         >>> [problem.kind for problem in report.problems]
         ['no minimum']

@@ -41,7 +41,7 @@ class Loss:
 
     A loss with several outputs says how many in an attribute `n_outputs`.
 
-    Example:
+    Examples:
         >>> class Power(Loss):
         ...     exponent: float = 1.5
         ...     def __call__(self, raw, y):
@@ -83,7 +83,7 @@ class Loss:
         return self
 
     def start(self, y: Any, weight: Array) -> Any:
-        """The score to start from, given all rows. By default, or with an offset, it is found by minimising the loss."""
+        """The score to start from, given all rows. By default, or with an offset, the loss is minimised for it."""
         raise NotImplementedError
 
     def curvature(self, raw: Array, y: Any) -> Array:
@@ -134,29 +134,28 @@ class FunctionLoss(Loss):
         return self.function(raw, y)
 
 
-def as_loss(loss: Any) -> Loss:
-    """Wrap a plain function, and refuse what cannot be a loss."""
+def as_loss(loss: Any, role: str = "loss") -> Loss:
+    """Wrap a plain function, and refuse what cannot be a loss, or a metric."""
     if isinstance(loss, type):
-        raise TypeError(f"loss must be an instance, not a class: write loss={loss.__name__}().")
+        raise TypeError(f"A {role} must be an instance, not a class: write {loss.__name__}().")
     if not callable(loss):
         raise TypeError(
-            f"loss must be a function of (raw, y) or a Loss, such as jaxboost.losses.Squared(), not {loss!r}."
+            f"A {role} must be a JAX function of one row's (raw, y), or a Loss, not {loss!r}. "
+            "jaxboost.losses has ready-made ones, such as Absolute(), Huber(), Quantile(0.9) and Logistic()."
         )
-    _refuse_swapped_arguments(loss.function if isinstance(loss, FunctionLoss) else loss)
+    _refuse_swapped_arguments(loss.function if isinstance(loss, FunctionLoss) else loss, role)
     return loss if isinstance(loss, Loss) else FunctionLoss(loss)
 
 
-def _refuse_swapped_arguments(function: Callable[..., Any]) -> None:
+def _refuse_swapped_arguments(function: Callable[..., Any], role: str) -> None:
     try:
-        first, second = [*inspect.signature(function).parameters, "", ""][:2]
+        first, second = (name.lower() for name in [*inspect.signature(function).parameters, "", ""][:2])
     except ValueError:  # a built-in with no signature
         return
-    if second.lower() in _SCORE_NAMES or (
-        first.lower() in _TARGET_NAMES and second.lower() not in _TARGET_NAMES | {"t"}
-    ):
+    if second in _SCORE_NAMES or (first in _TARGET_NAMES and second not in _TARGET_NAMES | {"t"}):
         raise TypeError(
-            f"The loss is declared ({first}, {second}), in the (y_true, y_pred) order. "
-            "jaxboost passes the score first, as optax does: declare it loss(raw, y)."
+            f"The {role} is declared ({first}, {second}), in the (y_true, y_pred) order. jaxboost passes the score "
+            "first, as optax does: write a JAX function of one row's (raw, y)."
         )
 
 

@@ -90,7 +90,7 @@ def cross_validate(
         verbose: Whether to show a progress bar.
         **settings: Any of `Config`'s. An integer `n_estimators` is the most rounds.
 
-    Example:
+    Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
         >>> result = cross_validate(X, np.sin(6 * X[:, 0]), folds=3, n_estimators=30)
         >>> result.history["held_out"].shape, result.raw.shape

@@ -69,7 +69,7 @@ def fit(
     Raises:
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` whose `model` holds the trees so far.
 
-    Example:
+    Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
         >>> model = fit(X, 10 * X[:, 0], loss=lambda raw, y: abs(raw - y))
         >>> model.predict(np.array([[0.3], [0.8]])).round()
@@ -138,9 +138,9 @@ def as_dataset(
 def named_metrics(metrics: Any) -> Mapping[str, Any]:
     """The argument `metrics` as a mapping from names."""
     if metrics is None or isinstance(metrics, Mapping):
-        return metrics or {}
+        return {name: as_loss(metric, "metric") for name, metric in (metrics or {}).items()}
     listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-    named = {loss_name(as_loss(metric)).strip("<>").lower(): metric for metric in listed}
+    named = {loss_name(as_loss(metric, "metric")).strip("<>").lower(): metric for metric in listed}
     if len(named) < len(listed):
         raise ValueError("Two metrics have the same name. Pass a dict from names to metrics.")
     return named

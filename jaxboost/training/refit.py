@@ -62,7 +62,7 @@ def refit(
         group: Each row's group label.
         monotone_constraints: A model does not remember its constraints. Give them again to keep them.
 
-    Example:
+    Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
         >>> model = jaxboost.fit(X, X[:, 0], n_estimators=10)
         >>> shifted = refit(model, X, X[:, 0] + 1)

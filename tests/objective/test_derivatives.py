@@ -61,7 +61,7 @@ Y, WEIGHT = random.random(40).astype(np.float32), (1.0 + GROUP) / np.mean(1.0 + 
         (
             Spread(),
             1,
-            lambda r: sum(WEIGHT[GROUP == g][0] * Spread()(r[0], Y, jnp.array(GROUP == g)) for g in range(4)),
+            lambda r: sum(WEIGHT[g == GROUP][0] * Spread()(r[0], Y, jnp.array(g == GROUP)) for g in range(4)),
         ),
         (Pooled(), 1, lambda r: Pooled()(r[0], Y, WEIGHT)),
     ],
