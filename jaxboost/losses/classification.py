@@ -9,11 +9,13 @@ from jax import Array
 
 from jaxboost.losses.domain import (
     require_codes,
+    require_columns,
     require_count,
     require_field,
     require_share,
     require_targets,
     target_array,
+    unprepared,
 )
 from jaxboost.losses.statistics import weighted_mean
 from jaxboost.objective.loss import Loss, learned
@@ -77,6 +79,7 @@ class Multilabel(Loss):
         require_count(self, "n_outputs", 1, optional=True)
 
     def __call__(self, raw: Array, y: Array) -> Array:
+        require_columns(self, raw, y)
         return jnp.sum(_log_loss(raw, y))
 
     def predict(self, raw: Array) -> Array:
@@ -108,6 +111,8 @@ class Softmax(Loss):
         require_count(self, "n_outputs", 2, optional=True)
 
     def __call__(self, raw: Array, y: Array) -> Array:
+        if not jnp.ndim(raw):
+            raise unprepared(self, "n_outputs")
         chosen = raw * y if jnp.ndim(y) else jnp.where(jnp.arange(len(raw)) == y, raw, 0)
         return jax.nn.logsumexp(raw) - chosen.sum()
 
@@ -247,6 +252,8 @@ class Ordinal(Loss):
         return jnp.concatenate([spacing[:1], jnp.exp(spacing[1:]) + _LEAST_GAP])
 
     def __call__(self, raw: Array, y: Array) -> Array:
+        if self.n_classes is None:
+            raise unprepared(self, "n_classes")
         # A difference of two sigmoids is their product with a factor for the gap, in which nothing cancels.
         steps, index = self._steps, jnp.arange(len(self.spacing))
         lower, gap = jnp.where(index < y, steps, 0).sum(), jnp.where(index == y, steps, 0).sum()

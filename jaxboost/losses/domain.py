@@ -39,6 +39,17 @@ def require_codes(loss: Loss, y: np.ndarray, count: int | None) -> None:
     require_targets(loss, y, allowed, wanted, "For other labels, use jaxboost.Classifier.")
 
 
+def unprepared(loss: Loss, field: str) -> ValueError:
+    """The error for a loss that has not seen its targets, and so does not know their number of columns or classes."""
+    name = type(loss).__name__
+    return ValueError(f"{name} reads {field} from the targets, which it cannot do if they are traced. Pass {field}=.")
+
+
+def require_columns(loss: Loss, raw: Any, y: Any) -> None:
+    if np.size(y) > np.size(raw):
+        raise unprepared(loss, "n_outputs")
+
+
 def require_field(loss: Loss, name: str, allowed: Callable[[Any], Any], wanted: str, *, optional: bool = False) -> None:
     """Require a field to hold finite numbers that are `allowed`. A traced value cannot be checked, and passes."""
     value = getattr(loss, name)

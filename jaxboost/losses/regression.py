@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.losses.domain import require_count, require_field, require_share, target_array
+from jaxboost.losses.domain import require_columns, require_count, require_field, require_share, target_array
 from jaxboost.losses.statistics import weighted_mean
 from jaxboost.objective.loss import Loss, static
 
@@ -20,6 +20,10 @@ class ResidualLoss(Loss):
     def __post_init__(self) -> None:
         require_count(self, "n_outputs", 1, optional=True)
 
+    def _residual(self, raw: Array, y: Array) -> Array:
+        require_columns(self, raw, y)
+        return raw - y
+
     def check(self, y: Any) -> None:
         target_array(self, y, columns=True)
 
@@ -31,7 +35,7 @@ class Squared(ResidualLoss):
     """Half the squared error. Predicts the mean."""
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        return jnp.sum((raw - y) ** 2) / 2
+        return jnp.sum(self._residual(raw, y) ** 2) / 2
 
     def start(self, y: Array, weight: Array) -> Array:
         return weighted_mean(y, weight)
@@ -44,7 +48,7 @@ class Absolute(ResidualLoss):
     """The absolute error. Predicts the median."""
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        return jnp.sum(jnp.abs(raw - y))
+        return jnp.sum(jnp.abs(self._residual(raw, y)))
 
 
 class Quantile(ResidualLoss):
@@ -61,7 +65,7 @@ class Quantile(ResidualLoss):
         require_share(self, "level")
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        return _pinball(y - raw, self.level)
+        return _pinball(-self._residual(raw, y), self.level)
 
 
 class Expectile(ResidualLoss):
@@ -78,7 +82,7 @@ class Expectile(ResidualLoss):
         require_share(self, "level")
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        return jnp.sum(jnp.where(y > raw, self.level, 1 - self.level) * (raw - y) ** 2)
+        return jnp.sum(jnp.where(y > raw, self.level, 1 - self.level) * self._residual(raw, y) ** 2)
 
 
 class Quantiles(Loss):

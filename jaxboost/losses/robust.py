@@ -81,7 +81,7 @@ class Huber(RobustLoss):
         require_field(self, "quantile", lambda level: (level > 0) & (level <= 1), "above 0 and at most 1")
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        size = jnp.abs(raw - y)
+        size = jnp.abs(self._residual(raw, y))
         within = jnp.where(size <= self.delta, size, self.delta)
         return jnp.sum(within * (size - within / 2))
 
@@ -101,7 +101,7 @@ class LogCosh(RobustLoss):
     _deviations = 1.205  # this and the constants below keep 95% of least squares' efficiency under Normal noise
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        z = (raw - y) / self.scale
+        z = self._residual(raw, y) / self.scale
         near = jnp.abs(z) < 1
         small = jnp.log1p(2 * jnp.sinh(jnp.where(near, z, 0) / 2) ** 2)
         large = jnp.abs(z) + jnp.log1p(jnp.exp(-2 * jnp.abs(z))) - math.log(2)
@@ -109,7 +109,7 @@ class LogCosh(RobustLoss):
 
     def curvature(self, raw: Array, y: Array) -> Array:
         """The weight of iteratively reweighted least squares, whose parabola lies above the loss."""
-        size = jnp.maximum(jnp.abs(raw - y) / self.scale, 1e-4)
+        size = jnp.maximum(jnp.abs(self._residual(raw, y)) / self.scale, 1e-4)
         return jnp.tanh(size) / size
 
 
@@ -125,11 +125,11 @@ class Cauchy(RobustLoss):
     _deviations = 2.385
 
     def __call__(self, raw: Array, y: Array) -> Array:
-        return jnp.sum(self.scale**2 / 2 * jnp.log1p(((raw - y) / self.scale) ** 2))
+        return jnp.sum(self.scale**2 / 2 * jnp.log1p((self._residual(raw, y) / self.scale) ** 2))
 
     def curvature(self, raw: Array, y: Array) -> Array:
         """The weight of iteratively reweighted least squares, whose parabola lies above the loss."""
-        return 1 / (1 + ((raw - y) / self.scale) ** 2)
+        return 1 / (1 + (self._residual(raw, y) / self.scale) ** 2)
 
 
 class Tukey(RobustLoss):
@@ -152,4 +152,4 @@ class Tukey(RobustLoss):
         return (1 - self._square(raw, y)) ** 2
 
     def _square(self, raw: Array, y: Array) -> Array:
-        return jnp.clip((raw - y) / self.scale, -1, 1) ** 2
+        return jnp.clip(self._residual(raw, y) / self.scale, -1, 1) ** 2

@@ -157,7 +157,7 @@ def _in_float64(probe: Probe, loss: Loss) -> Probe:
         )
 
 
-def _where(probe: Probe, reading: Reading, bad: np.ndarray) -> str:
+def _where(probe: Probe, reading: Reading, bad: Any) -> str:
     return f"in {bad.sum():,} of {bad.size:,} rows, such as {probe.describe(reading.raw, int(bad.argmax()))}"
 
 
@@ -303,7 +303,7 @@ def _padding_counts(probe: Probe, loss: Loss, nearby: Reading) -> Iterator[Findi
     if not isinstance(loss, GroupLoss):
         return
     members = probe.data.rows.members
-    wider = tuple(np.pad(each, [(0, 0), (0, each.shape[1])], constant_values=-1) for each in members)
+    wider: Any = tuple(np.pad(each, [(0, 0), (0, each.shape[1])], constant_values=-1) for each in members)
     data = probe.data.with_rows(probe.data.rows._replace(members=wider))
     objective = _bound(loss, data, probe.n_outputs).replace(parameters=probe.objective.parameters)
     if not _alike(Probe(objective, data, probe.n_outputs).read(nearby.raw).terms, nearby.terms):

@@ -60,9 +60,9 @@ class Probe:
         leaves = [values.reshape(len(values), -1)[:, 0].astype(float) for values in jax.tree.leaves(self.y)[:4]]
         typical = np.concatenate([np.nanquantile(values, np.linspace(0, 1, 11)) for values in leaves])
         grid = np.concatenate([typical, np.log(typical), _POWERS, -_POWERS, [1e-9]])
-        centre, endless = start.astype(float).reshape(-1, 1), []
+        centre = start.astype(float).reshape(-1, 1)
         for _ in range(1 if self.n_outputs == 1 else 2):
-            endless = []
+            endless: list[int] = []
             for k in range(min(self.n_outputs, SEARCHED_OUTPUTS)):
                 centre[k], found = self._minimise(centre, k, np.unique([*grid[np.isfinite(grid)], centre[k, 0]]))
                 endless += [] if found else [k]

@@ -156,3 +156,12 @@ def test_weibull_survival_curves():
 def test_training_targets_with_nothing_to_fit_are_refused(loss, y, message):
     with pytest.raises(ValueError, match=message):
         loss.prepare(y)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [(losses.Huber(), np.ones(2)), (losses.Multilabel(), np.ones(2)), (losses.Softmax(), 2), (losses.Ordinal(), 2)],
+)
+def test_a_loss_that_has_not_seen_its_targets_asks_for_their_size(loss, y):
+    with pytest.raises(ValueError, match=r"Pass n_(outputs|classes)="):
+        loss(0.0, y)
