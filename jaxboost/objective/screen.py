@@ -103,8 +103,8 @@ def _follow(closed: Any, inputs: list[_Known], findings: list[Finding], n_output
     """What is known of a trace's results, given what is known of its inputs."""
     known = dict(zip(closed.jaxpr.invars, inputs, strict=True))
     for name, constant in zip(closed.jaxpr.constvars, closed.consts, strict=True):
-        whole = jnp.issubdtype(name.aval.dtype, jnp.integer)
-        if whole and not isinstance(constant, jax.core.Tracer) and np.size(constant) <= n_outputs:
+        plain = isinstance(name.aval.dtype, np.dtype)  # a random key is not
+        if plain and not isinstance(constant, jax.core.Tracer) and np.size(constant) <= n_outputs:
             known[name] = _Known(value=np.asarray(constant))
 
     def look_up(atom: Any) -> _Known:
