@@ -13,6 +13,10 @@ nav:
       - Shipped losses: losses.md
       - Writing a loss: writing-a-loss.md
   - Training:
+      - Data: data.md
+      - Choosing settings: settings.md
+      - Training: training.md
+      - Boosting as a JAX function: transforms.md
       - Large and long fits: distributed.md
       - GPUs and TPUs: accelerators.md
   - Using a model:
@@ -22,6 +26,7 @@ nav:
   - Reference:
       - API: api.md
       - The model file: model-format.md
+      - Architecture: architecture.md
 
 validation:
   omitted_files: warn
