@@ -12,11 +12,12 @@ nav:
   - Losses:
       - Shipped losses: losses.md
       - Writing a loss: writing-a-loss.md
+      - Loss benchmarks: loss-benchmarks.md
   - Training:
       - Data: data.md
       - Choosing settings: settings.md
       - Training: training.md
-      - Boosting as a JAX function: transforms.md
+      - Under jit, vmap and grad: transforms.md
       - Large and long fits: distributed.md
       - GPUs and TPUs: accelerators.md
   - Using a model:
