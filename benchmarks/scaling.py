@@ -17,9 +17,9 @@ def by_rows(n_rows):
     def fit(n_rounds):
         return jb.fit(X, y, workloads.plain_loss("binary"), n_estimators=n_rounds, max_depth=6)
 
-    memory = measure.peak_mebibytes(lambda: fit(2))
+    memory = measure.peak_mebibytes(lambda: fit(10))
     return (
-        f"{n_rows:,} rows: {measure.seconds(lambda: fit(30)):.2f} s, peak {memory:.0f} MiB over {X.nbytes / 2**20:.0f}"
+        f"{n_rows:,} rows: {measure.seconds(lambda: fit(50)):.2f} s, peak {memory:.0f} MiB over {X.nbytes / 2**20:.0f}"
     )
 
 
@@ -27,7 +27,7 @@ def by_share():
     data, loss = jb.Dataset(*workloads.synthetic("squared", 200_000, 200)), workloads.plain_loss("squared")
 
     def time(**shares):
-        return measure.seconds(lambda: jb.fit(data, loss=loss, n_estimators=20, max_depth=6, **shares), 2)
+        return measure.seconds(lambda: jb.fit(data, loss=loss, n_estimators=40, max_depth=6, **shares), 2)
 
     whole = time()
     shares = [(name, share) for name in ("subsample", "colsample_bytree") for share in (0.5, 0.25)]

@@ -152,7 +152,7 @@ class Counter {
       const int64_t n_columns = batch.n_columns;
       const uint8_t* const bins = batch.bins + first;
       const Cell* const cells = batch.cells;
-      int32_t place[kStrip];
+      int64_t place[kStrip];
       for (int j = 0; j < width_ && !Dense; ++j) place[j] = columns_[j] - first;
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
       uint64_t load = load_;
@@ -160,6 +160,7 @@ class Counter {
         const int64_t ahead = at[kAhead];
         __builtin_prefetch(bins + ahead * n_columns);
         __builtin_prefetch(bins + ahead * n_columns + last);
+        for (int64_t line = 64; !Dense && line < last; line += 64) __builtin_prefetch(bins + ahead * n_columns + line);
         __builtin_prefetch(cells + ahead);
         const Cell cell = cells[*at];
         const uint8_t* row = bins + *at * n_columns;

@@ -19,6 +19,7 @@ struct Router {
 
   Router From(int64_t row) const { return {bins + row * stride, stride, goes_left}; }
   uint8_t operator()(int64_t row) const { return goes_left[bins[row * stride]]; }
+  void Prefetch(int64_t row) const { __builtin_prefetch(bins + row * stride); }
 };
 
 // Rows never leave their block of at most 2^16 neighbours. So a row number takes two bytes, and blocks are
@@ -64,8 +65,8 @@ class Partition {
     const Router router = whole.From(first_row(block));
     for (Kind kind : {kCounted, kCarried}) {
       Run& left = run(leaf, block, kind);
-      const int kept = router.stride == 1 ? Divide(block, left, [=](int64_t row) { return router.goes_left[router.bins[row]]; })
-                                          : Divide(block, left, router);
+      auto by_column = [=](int64_t row) { return router.goes_left[router.bins[row]]; };
+      const int kept = router.stride == 1 ? Divide(block, left, by_column) : Divide(block, left, router);
       run(new_leaf, block, kind) = {left.begin + kept, left.size - kept};
       left.size = kept;
     }
@@ -117,6 +118,9 @@ class Partition {
     const auto* shuffles = reinterpret_cast<const __m128i*>(kShuffles.data());
     int64_t kept = 0;
     for (int64_t i = 0; i < size; i += 8) {
+      if constexpr (std::is_same_v<First, Router>) {  // a row-major table has a cache line or so for each row
+        for (int64_t k = 0; k < 8; ++k) first.Prefetch(list[std::min(i + 64, size - 8) + k]);
+      }
       uint32_t mask = 0;
       for (int64_t k = 7; k >= 0; --k) mask = 2 * mask + first(list[i + k]);
       const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(list + i));

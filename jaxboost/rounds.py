@@ -10,11 +10,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxboost.data.dataset import HELD_OUT, TRAIN, Rows
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
 from jaxboost.kernels.interface import Growth, Structure
-from jaxboost.objective.batching import computed_once
 from jaxboost.objective.binding import Hooks
 from jaxboost.objective.curvature import safe_curvature, unit_curvature
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.newton import update_learned
+from jaxboost.objective.scheduling import computed_once, varying_with
 from jaxboost.objective.solvers import SOLVERS, Leaves
 from jaxboost.objective.solvers.leaves import SAVED
 from jaxboost.objective.start import best_constant
@@ -115,7 +115,12 @@ def begin(problem: Problem) -> tuple[Array, Carry]:
 
 def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     """Let the loss adapt, grow trees on its gradients, solve for their leaves, and add them to the scores."""
-    plan, kernels, round = problem.plan, problem.objective.kernels, carry.round
+    problem, plan, kernels, round = (
+        _unhoisted(problem, carry.round),
+        problem.plan,
+        problem.objective.kernels,
+        carry.round,
+    )
     whole = training_objective(problem, _adapted(problem, carry.parameters, carry.raw, round))
     objective, raw = _sampled(problem, whole, round), _blurred(problem, carry)
 
@@ -141,6 +146,13 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     reach = jax.lax.stop_gradient(leaves.typical(values))
     reaches = jnp.where(reach > 0, reach, carry.reach), carry.travelled + reach
     return Carry(raw, round + 1, parameters, yardstick, *reaches, trend), Report(trees, shrunk, losses, pace, healthy)
+
+
+def _unhoisted(problem: Problem, round: Array) -> Problem:
+    rows = problem.rows
+    y, weight, part = varying_with(round, (rows.y, rows.weight, rows.part))
+    objective = problem.objective.replace(y=y, weight=weight)
+    return problem._replace(rows=rows._replace(y=y, weight=weight, part=part), objective=objective)
 
 
 def _with_learned(problem: Problem, old: tuple[Array, ...], new: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -170,7 +182,7 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Array) -> tup
 
 def _sampled(problem: Problem, objective: Objective, round: Array) -> Objective:
     rows = problem.rows
-    unit = jnp.arange(len(rows.weight)) if rows.group is None else rows.group
+    unit = varying_with(round, jnp.arange(len(rows.weight)) if rows.group is None else rows.group)
     drawn = hash_uniform(_seed(problem, round, _SAMPLING), unit) < problem.plan.subsample
     # A row of next to no weight is left out like one of none, so that it cannot fill a leaf. It keeps its derivative.
     weight = objective.weight - jax.lax.stop_gradient(jnp.where(objective.weight < _NEGLIGIBLE, objective.weight, 0))

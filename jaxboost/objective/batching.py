@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
+from jaxboost.objective.scheduling import computed_once
+
 _SHORT = 32  # the longest axis that is unrolled
 _REDUCTIONS = {"reduce_sum": jnp.add, "reduce_max": jnp.maximum, "reduce_min": jnp.minimum, "reduce_prod": jnp.multiply}
 _BROADCASTING = {
@@ -36,17 +38,6 @@ _BROADCASTING = {
     "and",
     "or",
 }
-
-
-def computed_once(values: Array) -> Array:
-    """`values`, which XLA will store rather than recompute for each use.
-
-    Its CPU compiler (0.10 to 0.12) fuses through `optimization_barrier`, but never repeats a division, and cannot
-    see that this one is by 1.
-    """
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return values
-    return values / jnp.where(values == values, 1, 2).astype(values.dtype)
 
 
 def _bind(equation: Any, *inputs: Any, **changes: Any) -> list[Any]:

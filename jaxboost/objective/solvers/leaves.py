@@ -14,6 +14,7 @@ from jaxboost.objective import search
 from jaxboost.objective.derivatives import Objective, RowObjective
 from jaxboost.objective.implicit import implicit, narrowest_window
 from jaxboost.objective.newton import newton_direction
+from jaxboost.objective.scheduling import varying_with
 
 FULL_HESSIAN_OUTPUTS = 8
 SAVED = "saved"  # names what a backward pass keeps rather than recomputes
@@ -40,7 +41,8 @@ class Leaves(NamedTuple):
 
     def slopes(self, values: Array) -> Array:
         """The derivative of the loss by each value: one pass over the rows."""
-        return self.sums(self.objective.gradient(self.scores(values)))
+        objective = self.objective.replace(y=varying_with(values, self.objective.y))
+        return self.sums(objective.gradient(self.scores(values)))
 
     @property
     def shrinkage(self) -> Array:
