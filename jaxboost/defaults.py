@@ -34,7 +34,7 @@ def complete(config: Config, n_rows: int, n_features: int, n_outputs: int) -> Co
         **size,
         "learning_rate": 0.05 if free else _clip(10 / max(int(config.n_estimators), 1), 0.02, 0.3),
         "min_samples_leaf": round(_clip(root / (60 if shared else 20), 1, 20)),
-        "reg_lambda": float(round(_clip(root / 8, 1, 20))),
+        "reg_lambda": float(round(_clip(root / 8, 1, 20))) if free else 1.0,
         "subsample": 0.9 if free else 1.0,
         "colsample_bytree": 1.0,
         "colsample_bynode": (0.5 if n_features <= 50 else 0.3) if free else 1.0,

@@ -26,7 +26,7 @@ from jaxboost.trees.sketch import split_targets
 
 _SAMPLING, _TREES, _PROBES, _ADAPT, _BLUR, _SKETCH = range(6)  # independent streams of random numbers
 _NEGLIGIBLE = 1e-6  # of the mean weight
-_BLUR_WIDTH = 0.5  # of the mean leaf value so far
+_BLUR_WIDTH = 0.25  # of the mean leaf value so far
 
 
 class Problem(NamedTuple):

@@ -116,6 +116,9 @@ def best_constant(
     else:
         found = sweep(sample)
         free = ~found.faded & ~found.parted  # a mixture's best constant may be a spike on one value
+        if objective.couples_rows:  # where a shift changes nothing, the slope and the Hessian are both rounding noise
+            gradient = whole.gradient(found.constant)
+            free &= jnp.abs(gradient.sum(1)) > 1e-4 * jnp.abs(gradient).sum(1)
         if objective.straight:
             constant = _polish(whole, found.constant, free)
         else:

@@ -145,3 +145,13 @@ def test_learned_fields_are_fitted_with_the_trees():
     X = random.integers(0, 4, (2000, 1))
     model = jb.fit(X, 500.0 * X[:, 0] + random.normal(0, 20, 2000), Normal(), n_estimators=150, max_depth=2)
     assert np.exp(model.loss.log_scale) == pytest.approx(20, rel=0.1) and model.loss.untouched == 3
+
+
+def test_a_loss_that_ignores_shifts_starts_at_zero():
+    class WithinGroups(jb.GroupLoss):
+        def __call__(self, raw, y, mask):
+            return jnp.var(raw - y, where=mask)
+
+    X = np.random.default_rng(0).uniform(size=(500, 3))
+    model = jb.fit(X, 100 * X[:, 0], WithinGroups(), group=np.arange(500) // 5, n_estimators=50)
+    assert abs(model.start[0]) < 1e-6 and np.std(model.predict(X) - 100 * X[:, 0]) < 3

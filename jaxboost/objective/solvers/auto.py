@@ -6,7 +6,7 @@ from jax import Array
 from jaxboost.objective.solvers.leaves import Leaves
 
 _TOLERANCE = 0.05  # the value is about to be multiplied by the learning rate, so it need not be exact
-_SLACK = 0.5
+_SLACK, _NEWTON_SLACK = 0.03, 0.5  # a search that only guards a Newton step can be rougher
 _SHORT_BY = 0.25
 
 
@@ -15,10 +15,11 @@ def auto(leaves: Leaves) -> Array:
     direction, coupled = leaves.newton_step()
     trusted, opening = leaves.trusted[:, None], (leaves.reach == 0).all()
     first = jnp.where(trusted, jnp.clip(leaves.rate.max(), 1 / 3, 1), leaves.first_step(direction))
+    slack = jnp.where(trusted, _NEWTON_SLACK, _SLACK)
     # The first round has no earlier one to give it a scale. Solving it closely keeps the loss's units out of the model.
     # So is every round of a smooth loss in float64, where a derivative of training is expected to be exact.
     closely = opening | (direction.dtype == jnp.float64 and not leaves.objective.straight)
-    tolerance, slack = jnp.where(closely, 1e-5, _TOLERANCE), jnp.where(closely, 0, _SLACK)
+    tolerance, slack = jnp.where(closely, 1e-5, _TOLERANCE), jnp.where(closely, 0, slack)
     # A smooth loss may fall forever, ever more slowly. Chasing that would saturate the output, so stop well short.
     short_by = jnp.where(trusted | leaves.objective.straight, 0, _SHORT_BY)
     options = {"slack": slack, "capped": trusted, "outputs_together": coupled, "short_by": short_by}
