@@ -12,7 +12,6 @@ nav:
   - Losses:
       - Shipped losses: losses.md
       - Writing a loss: writing-a-loss.md
-      - Loss benchmarks: loss-benchmarks.md
   - Training:
       - Data: data.md
       - Choosing settings: settings.md
@@ -24,6 +23,10 @@ nav:
       - Interpretation: interpretation.md
       - Prediction inside JAX: prediction-in-jax.md
       - Deployment: deployment.md
+  - Measurements:
+      - Performance: performance.md
+      - Accuracy: accuracy.md
+      - Loss benchmarks: loss-benchmarks.md
   - Reference:
       - API: api.md
       - The model file: model-format.md

@@ -62,7 +62,9 @@ def line_search(
             done |= (jnp.where(descends, (at_stake - slack * gained) * -slope_at_zero, 0)).sum(-1, keepdims=True) < 0
 
         crossing = jnp.where(high_slope > 0, low - width * low_slope / rise, low)
-        beyond = jnp.where(capped, low, low / jnp.maximum(1 + low_slope, 0.5))  # stopping at `low` would always be short
+        beyond = jnp.where(
+            capped, low, low / jnp.maximum(1 + low_slope, 0.5)
+        )  # stopping at `low` would always be short
         answer = jnp.where(open_ended, beyond, jnp.where(under & (high_slope < 1e-3), low, crossing))
         halved = jnp.abs(found) < jnp.abs(jnp.where(under, old.low_slope, old.high_slope)) / 2
         trust_secant = (high_slope > 0) & (high_slope < 1e3) & (halved | (width < (old.high - old.low) / 2))

@@ -72,7 +72,7 @@ def _polish_together(land: Landscape, constant: Array, free: Array, hessian: Arr
         return count, jnp.where(better, trial, best), left, trial + step
 
     limit = _NEWTON_STEPS // 2 if constant.dtype == jnp.float32 else 4 * _NEWTON_STEPS
-    first = jnp.int32(0), constant, jnp.array(jnp.inf, constant.dtype), constant
+    first: tuple[Array, ...] = jnp.int32(0), constant, jnp.array(jnp.inf, constant.dtype), constant
     return jax.lax.while_loop(lambda state: state[0] < limit, advance, first)[1]
 
 

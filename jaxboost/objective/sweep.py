@@ -207,4 +207,4 @@ def sweep(land: Landscape) -> Found:
 
     found = Found(zeros, index < 0, jnp.array(False), zeros, jnp.zeros((n_outputs, n_outputs), dtype))
     state = _State(found, blank, index < 0, jnp.full(2, jnp.nan, dtype), jnp.zeros(3, dtype))
-    return jax.lax.scan(advance, state, _program(n_outputs))[0].found
+    return jax.lax.scan(advance, state, jnp.asarray(_program(n_outputs)))[0].found
