@@ -115,12 +115,8 @@ def begin(problem: Problem) -> tuple[Array, Carry]:
 
 def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     """Let the loss adapt, grow trees on its gradients, solve for their leaves, and add them to the scores."""
-    problem, plan, kernels, round = (
-        _unhoisted(problem, carry.round),
-        problem.plan,
-        problem.objective.kernels,
-        carry.round,
-    )
+    plan, kernels, round = problem.plan, problem.objective.kernels, carry.round
+    problem = _unhoisted(problem, round)
     whole = training_objective(problem, _adapted(problem, carry.parameters, carry.raw, round))
     objective, raw = _sampled(problem, whole, round), _blurred(problem, carry)
 
@@ -174,10 +170,8 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Array) -> tup
     if pacing is None or trend is None:
         return None, None
     weight = jnp.where(rows.part == HELD_OUT, rows.weight, 0)
-    gain = -(
-        leaves.sums(leaves.objective.replace(weight=weight, guarded=weight > 0).gradient(leaves.raw)) * values
-    ).sum(1)
-    return pacing.pace(carry.round, trend), updated_trend(trend, gain)
+    slopes = leaves.sums(leaves.objective.replace(weight=weight, guarded=weight > 0).gradient(leaves.raw))
+    return pacing.pace(carry.round, trend), updated_trend(trend, -(slopes * values).sum(1))
 
 
 def _sampled(problem: Problem, objective: Objective, round: Array) -> Objective:

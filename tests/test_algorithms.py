@@ -131,9 +131,12 @@ def test_units_of_the_target_and_the_weights_do_not_matter(loss):
         weights = np.full(len(X), weight)
         return jb.fit(X, Y * scale, loss, sample_weight=weights, n_estimators=30, **PLAIN).predict(X) / scale
 
+    plain = predictions(1, 1)
     for scale, weight in [(1e7, 1e-9), (1e-7, 1e300)]:
-        gap = np.abs(predictions(scale, weight) - predictions(1, 1))
-        assert gap.mean() < (1e-3 if loss is squared else 0.1)
+        scaled = predictions(scale, weight)
+        assert np.abs(scaled - Y).mean() == pytest.approx(np.abs(plain - Y).mean(), rel=0.01)
+        if loss is squared:  # at a kink, rounding flips a row's gradient, and the trees then drift apart
+            np.testing.assert_allclose(scaled, plain, atol=1e-3)
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 1e12), (1e25, 0), (1e-25, 0)])

@@ -100,3 +100,9 @@ def test_a_gradient_that_fails_later_names_that_round():
 def test_learning_nothing_is_a_warning_with_the_cause(changes, cause):
     with pytest.warns(UserWarning, match=f"learned nothing.*{cause}"):
         jb.fit(**{"X": X, "y": Y, "n_estimators": 30} | changes)
+
+
+def test_features_that_cannot_predict_the_target_are_a_warning():
+    alternating = np.arange(200.0)[:, None], np.arange(200) % 2 * 1.0  # a row's neighbours always mislead
+    with pytest.warns(UserWarning, match="next to nothing.*held-out rows"):
+        jb.fit(*alternating)

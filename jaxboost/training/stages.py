@@ -53,15 +53,14 @@ class Stages:
     def fit(self) -> Model:
         """Choose the rounds, unless the settings or an evaluation set will, and boost."""
         self._check_processes_agree()
-        checkpoint, (most_rounds, patience, _, free_rate) = self._open_checkpoint(), self.schedule
+        checkpoint, schedule = self._open_checkpoint(), self.schedule
+        piloted = schedule.patience is not None and len(self.data.layout.sizes) == 1
         try:
-            pilot = patience is not None and len(self.data.layout.sizes) == 1
-            choice = self._choose(checkpoint) if pilot else Choice(most_rounds, {})
+            choice = self._choose(checkpoint) if piloted else Choice(schedule.most_rounds, {})
             if checkpoint is not None:
                 checkpoint.choice = choice
-            return self._boost(
-                self._slowed(choice) if pilot and free_rate else choice, None if pilot else patience, checkpoint
-            )
+            final = self._slowed(choice) if piloted and schedule.free_rate else choice
+            return self._boost(final, None if piloted else schedule.patience, checkpoint)
         except KeyboardInterrupt:
             if self._model_so_far is None:
                 raise
@@ -72,9 +71,8 @@ class Stages:
         most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
         if self.schedule.free_rate:
             n_outputs, first = self.setup.n_outputs, self.earlier.n_rounds if self.earlier else 0
-            self._change_pace(
-                defaults.PILOT_HASTE, Pacing.by_held_out_rows(n_outputs, first) if n_outputs > 1 else None
-            )
+            pacing = Pacing.by_held_out_rows(n_outputs, first) if n_outputs > 1 else None
+            self._change_pace(defaults.PILOT_HASTE, pacing)
             most_rounds, patience = defaults.PILOT_ROUNDS, -(-patience // defaults.PILOT_HASTE)
         if checkpoint is not None and checkpoint.choice is not None:
             return checkpoint.choice
@@ -89,6 +87,12 @@ class Stages:
         model = folds[0].model()
         self._model_so_far = lambda: model  # which lets go of the fold's rows
         curves, n_rounds = {watched: np.array(stopping.curve)}, stopping.chosen_rounds()
+        if n_rounds == 1 and stopping.curve[-1] > stopping.curve[0]:
+            warnings.warn(
+                "The model learned next to nothing: more trees only raised the loss on held-out rows. The features may "
+                "not predict the target, or the rows may be too few or out of step with y.",
+                stacklevel=4,
+            )
         if self.setup.plan.pacing is not None:
             curves[_PACES] = np.mean([fold.paces[: len(stopping.curve)] for fold in folds], axis=0)
         return Choice(n_rounds, curves)
