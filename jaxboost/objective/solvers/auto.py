@@ -6,7 +6,8 @@ from jax import Array
 from jaxboost.objective.solvers.leaves import Leaves
 
 _TOLERANCE = 0.05  # the value is about to be multiplied by the learning rate, so it need not be exact
-_SLACK, _NEWTON_SLACK = 0.03, 0.5  # a search that only guards a Newton step can be rougher
+_SLACK = 0.03
+_ROUGH_SLACK = 0.5  # for a search that only guards a Newton step, or whose minimum shifts as other outputs move
 _SHORT_BY = 0.25
 
 
@@ -15,7 +16,7 @@ def auto(leaves: Leaves) -> Array:
     direction, coupled = leaves.newton_step()
     trusted, opening = leaves.trusted[:, None], (leaves.reach == 0).all()
     first = jnp.where(trusted, jnp.clip(leaves.rate.max(), 1 / 3, 1), leaves.first_step(direction))
-    slack = jnp.where(trusted, _NEWTON_SLACK, _SLACK)
+    slack = jnp.where(trusted | (len(direction) > 1), _ROUGH_SLACK, _SLACK)
     # The first round has no earlier one to give it a scale. Solving it closely keeps the loss's units out of the model.
     # So is every round of a smooth loss in float64, where a derivative of training is expected to be exact.
     closely = opening | (direction.dtype == jnp.float64 and not leaves.objective.straight)
