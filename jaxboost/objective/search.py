@@ -29,6 +29,7 @@ def line_search(
     tolerance: ArrayLike,
     slack: ArrayLike = 0,
     capped: ArrayLike = False,
+    passes: ArrayLike = MOST_PASSES,
 ) -> Bracket:
     """Find the first step at which each entry of `slope(step)` stops being negative.
 
@@ -39,6 +40,7 @@ def line_search(
         tolerance: A search ends when its slope, or its bracket, has shrunk to this share.
         slack: The searches along the last axis all end once what they could still gain is this share of their gain.
         capped: Searches that may not go beyond `first`. If they are still descending there, `high` stays infinite.
+        passes: After this many, every search ends at its best estimate.
     """
     descends = slope_at_zero < 0
     zero, tolerance = jnp.zeros_like(slope_at_zero), jnp.asarray(tolerance, slope_at_zero.dtype)
@@ -53,6 +55,7 @@ def line_search(
 
         # A slope near zero on the far side may be the tail of a bounded loss, so only the near side can end a search.
         done = old.done | (under & (found >= -tolerance)) | jnp.where(open_ended, capped, width <= tolerance * high)
+        done |= count + 1 >= passes
         if zero.ndim:
             steepest = jnp.where(
                 high_slope > 0, jnp.maximum(high_slope, -low_slope), jnp.where(high_slope <= 0, 1, jnp.inf)
@@ -77,8 +80,7 @@ def line_search(
         return count + 1, jax.tree.map(lambda kept, changed: jnp.where(old.done, kept, changed), old, new)
 
     start = Bracket(jnp.where(descends, first + zero, 0), zero, zero + jnp.inf, zero - 1, zero + jnp.inf, ~descends)
-    _, end = jax.lax.while_loop(lambda s: (s[0] < MOST_PASSES) & ~s[1].done.all(), advance, (jnp.int32(0), start))
-    return end._replace(step=jnp.where(end.done, end.step, end.low))
+    return jax.lax.while_loop(lambda state: ~state[1].done.all(), advance, (jnp.int32(0), start))[1]
 
 
 def finest_tolerance(dtype: jnp.dtype) -> float:

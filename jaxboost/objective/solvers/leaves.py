@@ -83,6 +83,7 @@ class Leaves(NamedTuple):
         *,
         slack: ArrayLike = 0,
         capped: ArrayLike = False,
+        passes: ArrayLike = search.MOST_PASSES,
         outputs_together: ArrayLike = False,
         leaves_together: bool = False,
         at_once: bool = False,
@@ -105,6 +106,7 @@ class Leaves(NamedTuple):
             tolerance,
             slack,
             capped,
+            passes,
         )
         found = jax.tree.map(lambda array: checkpoint_name(array, SAVED), found)
         on_slope = jnp.isinf(found.high) | (found.low_slope >= -jnp.asarray(tolerance))
