@@ -131,7 +131,8 @@ def test_a_mixture_starts_with_its_components_apart():
         return -jax.nn.logsumexp(stats.norm.logpdf(y, raw[:2], jnp.exp(raw[2:])))
 
     start = start_of(mixture, random.choice([900.0, 1500.0], 3000) + random.normal(0, 100, 3000), 4)
-    assert abs(start[0] - start[1]) > 250 and (np.abs(start[:2] - 1200) < 500).all()
+    assert abs(start[0] - start[1]) > 158  # half the standard deviation of the targets
+    assert (np.abs(start[:2] - 1200) < 500).all()
 
 
 def test_learned_fields_are_fitted_with_the_trees():
