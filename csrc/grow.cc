@@ -9,8 +9,8 @@ namespace {
 constexpr int kMostGradients = 6;
 
 template <int S>
-int64_t WorkspaceBytes(int64_t n_rows, int64_t n_columns, int64_t max_leaves) {
-  return Workspace<S>(0, n_rows, n_columns, max_leaves).end + 64;
+int64_t WorkspaceBytes(int64_t n_rows, int64_t n_columns, int64_t max_leaves, bool by_column) {
+  return Workspace<S>(0, n_rows, n_columns, max_leaves, by_column).end + 64;
 }
 
 template <class Buffer>
@@ -20,8 +20,9 @@ const uint8_t* Bytes(const Buffer& buffer) {
 
 }  // namespace
 
-JB_EXPORT int64_t jaxboost_workspace_bytes(int64_t n_rows, int64_t n_columns, int64_t max_leaves, int64_t n_gradients) {
-  return (n_gradients == 1 ? WorkspaceBytes<1> : WorkspaceBytes<kMostGradients>)(n_rows, n_columns, max_leaves);
+JB_EXPORT int64_t jaxboost_workspace_bytes(int64_t n_rows, int64_t n_columns, int64_t max_leaves, int64_t n_gradients,
+                                           int64_t by_column) {
+  return (n_gradients == 1 ? WorkspaceBytes<1> : WorkspaceBytes<kMostGradients>)(n_rows, n_columns, max_leaves, by_column);
 }
 
 static ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2<ffi::U8> columns,
@@ -37,24 +38,26 @@ static ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::B
   const int64_t n_trees = gradient.dimensions()[0], n_gradients = gradient.dimensions()[1];
   const int64_t n_leaves = count->dimensions()[1], n_splits = n_leaves - 1;
   auto holds = [](const auto& buffer, int64_t size) { return static_cast<int64_t>(buffer.element_count()) == size; };
+  const bool by_column = !holds(columns, 0);
   const bool consistent =
       n > 0 && n <= 1 << 30 && n_leaves >= 2 && n_leaves <= 65536 && n_gradients >= 1 &&
-      n_gradients <= kMostGradients && (holds(columns, 0) || holds(columns, n * n_columns)) && holds(gradient, n_trees * n_gradients * n) &&
+      n_gradients <= kMostGradients && (!by_column || holds(columns, n * n_columns)) &&
+      holds(gradient, n_trees * n_gradients * n) &&
       holds(curvature, n_trees * n) && holds(active, n) && holds(n_bins, n_columns) && holds(categorical, n_columns) &&
       holds(monotone, n_trees * n_columns) && holds(groups, n_groups * n_columns) &&
       settings.size_bytes() == sizeof(Settings) && holds(seeds, n_trees) && holds(*children, n_trees * n_splits * 2) &&
       holds(*column, n_trees * n_splits) && holds(*left_bins, n_trees * n_splits * kBins / 8) &&
       holds(*gain, n_trees * n_splits) && holds(*count, n_trees * n_leaves) && holds(*leaf, n_trees * n) &&
-      static_cast<int64_t>(workspace->size_bytes()) >= jaxboost_workspace_bytes(n, n_columns, n_leaves, n_gradients);
+      static_cast<int64_t>(workspace->size_bytes()) >= jaxboost_workspace_bytes(n, n_columns, n_leaves, n_gradients, by_column);
   if (!consistent) return ffi::Error::InvalidArgument("jaxboost_grow: the arrays' shapes do not agree");
 
   Problem problem = {n, n_columns, n_groups, static_cast<int>(n_leaves), static_cast<int>(max_depth), best_first,
-                     Bytes(bins), holds(columns, 0) ? nullptr : Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
+                     Bytes(bins), by_column ? Bytes(columns) : nullptr, Bytes(active), Bytes(categorical), Bytes(groups),
                      n_bins.typed_data(), {}};
   std::memcpy(&problem.settings, settings.typed_data(), sizeof(Settings));
   Team team(pool);
   auto grow_all = [&](auto width) {
-    const Workspace<width()> space(reinterpret_cast<uintptr_t>(workspace->typed_data()), n, n_columns, n_leaves);
+    const Workspace<width()> space(reinterpret_cast<uintptr_t>(workspace->typed_data()), n, n_columns, n_leaves, by_column);
     for (int64_t t = 0; t < n_trees; ++t) {
       const TreeInput in = {gradient.typed_data() + t * n_gradients * n, curvature.typed_data() + t * n,
                             static_cast<int>(n_gradients), monotone.typed_data() + t * n_columns, seeds.typed_data()[t]};

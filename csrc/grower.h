@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "compact.h"
 #include "partition.h"
 #include "quantize.h"
 #include "sampling.h"
@@ -48,12 +49,13 @@ template <int S>
 struct Workspace {
   static constexpr int kMostParts = 256;
 
-  Workspace(uintptr_t base, int64_t n_rows, int64_t n_columns, int64_t max_leaves) : end(base) {
+  Workspace(uintptr_t base, int64_t n_rows, int64_t n_columns, int64_t max_leaves, bool by_column) : end(base) {
     Take(cells, n_rows);
     Take(rows, n_rows + kAhead);
     Take(spare, n_rows);
     Take(parts, kMostParts * kStrip);
     Take(histograms, max_leaves * n_columns);
+    Take(compact, by_column ? n_rows * MostCompactColumns(n_columns) : 0);
   }
 
   template <class T>
@@ -66,6 +68,7 @@ struct Workspace {
   typename Cells<S>::Cell* cells;
   uint16_t *rows, *spare;
   Cumulative<S> *parts, *histograms;
+  uint8_t* compact;
 };
 
 template <int S>
@@ -105,6 +108,7 @@ class Grower {
     PlantRoot();
     SampleColumns();
     if (!columns_.empty() && CanSplit(leaves_[0])) {
+      ChooseTable();
       leaves_[0].histogram = NewHistogram();
       leaves_[0].open = OpenColumns(leaves_[0]);
       Evaluate({{0, -1}});
@@ -140,6 +144,19 @@ class Grower {
     for (int c : columns_) widths_.push_back(std::min<int64_t>(CeilDiv(problem_.n_bins[c], 8) * 8, kBins));
     for (int c : columns_) combs_.push_back(CombMask(problem_.n_bins[c], problem_.settings.max_cuts));
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
+  }
+
+  void ChooseTable() {
+    const int64_t width = CeilDiv(columns_.size(), 8) * 8;
+    table_ = {problem_.bins, problem_.n_columns, columns_};
+    if (!problem_.columns || width > MostCompactColumns(problem_.n_columns)) return;
+    team_.For(partition_.n_blocks(), problem_.n_rows * width / 8, [&](int64_t block) {
+      const int64_t first = partition_.first_row(block);
+      Compact(problem_.columns, problem_.n_rows, columns_, first, first + partition_.size(block), space_.compact, width);
+    });
+    table_.bins = space_.compact;
+    table_.width = width;
+    std::iota(table_.places.begin(), table_.places.end(), 0);
   }
 
   // The places, among this tree's columns, of those that a leaf may split on.
@@ -326,11 +343,11 @@ class Grower {
 
   // The running sums of one leaf's rows in some blocks, on the sampled columns from `begin` to `end`.
   void Count(int leaf, int begin, int end, int64_t first_block, int64_t end_block, Cumulative* out) {
-    Counter<S> counter(&columns_[begin], &widths_[begin], end - begin, out);
+    Counter<S> counter(&table_.places[begin], &widths_[begin], end - begin, out);
     for (int64_t block = first_block; block < end_block; ++block) {
       const Partition::Run run = partition_.run(leaf, block, Partition::kCounted);
-      const int64_t first = partition_.first_row(block), width = problem_.n_columns;
-      counter.Add(problem_.bins + first * width, width, space_.cells + first, partition_.rows(block, run), run.size);
+      const int64_t first = partition_.first_row(block), width = table_.width;
+      counter.Add(table_.bins + first * width, width, space_.cells + first, partition_.rows(block, run), run.size);
     }
     counter.Flush();
   }
@@ -372,6 +389,11 @@ class Grower {
   SplitRules rules_;
   double gain_unit_;
   std::vector<int32_t> columns_, widths_;  // this tree's columns, and their bin counts rounded up to whole vectors
+  struct {
+    const uint8_t* bins;
+    int64_t width;
+    std::vector<int32_t> places;  // of this tree's columns
+  } table_;                       // the row-major bins that histograms are counted from
   std::vector<uint32_t> combs_;
   int64_t scan_cost_;
   std::vector<Leaf> leaves_;

@@ -42,8 +42,8 @@ def _leaf_sums_jvp(n_leaves: int, primals: tuple[Array, Array], tangents: tuple[
 class CpuKernels(Kernels):
     def grow(self, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array]:
         n_trees, n_gradients, n_rows = growth.gradient.shape
-        n_columns, n_leaves = len(table.n_bins), shape.max_leaves
-        scratch = _registered().jaxboost_workspace_bytes(n_rows, n_columns, n_leaves, n_gradients)
+        n_columns, n_leaves, by_column = len(table.n_bins), shape.max_leaves, table.columns is not None
+        scratch = _registered().jaxboost_workspace_bytes(n_rows, n_columns, n_leaves, n_gradients, by_column)
         results = [
             ShapeDtypeStruct((n_trees, n_leaves - 1, 2), jnp.int32),
             ShapeDtypeStruct((n_trees, n_leaves - 1), jnp.int32),

@@ -107,6 +107,18 @@ def test_every_row_is_labelled_with_the_leaf_it_is_routed_to():
         np.testing.assert_array_equal(tree.count[0], np.bincount(leaf[0][growth.active]))
 
 
+@pytest.mark.parametrize("share", [0.05, 0.3, 0.6])
+def test_a_compact_copy_of_sampled_columns_changes_no_tree(share):
+    """The copy is made from the column-major table, so without that the same columns are counted in place."""
+    table, growth = problem(2, n_rows=9013, n_columns=90, settings=PLAIN._replace(colsample_bytree=share))
+    compact, in_place = (
+        grow_compiled(CpuKernels(), layout, growth, TreeShape(32, 5, False))
+        for layout in (table, table._replace(columns=None))
+    )
+    assert np.count_nonzero(compact[0].count) > 20
+    jax.tree.map(np.testing.assert_array_equal, compact, in_place)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0, 3e38])
 def test_nonsense_statistics_and_settings_give_a_valid_tree(bad):
     table, growth = problem(2)
