@@ -14,7 +14,7 @@ from jaxboost.training.monitor import Callback, Progress, ProgressBar, wants_sto
 from jaxboost.training.run import MOST_ROUNDS_AT_ONCE, Run
 from jaxboost.training.stopping import EarlyStopping
 
-_SECONDS_AT_ONCE = 1.0  # how long progress and Ctrl-C may have to wait
+_SECONDS_AT_ONCE = 2.0  # how long progress and Ctrl-C may wait; each call must also page in its scratch memory afresh
 
 
 def train(
