@@ -31,7 +31,7 @@ LINKS: dict[str, Callable[[Any], Any]] = {"sigmoid": jax.nn.sigmoid, "softmax": 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["trees", "values", "start", "loss", "history", "binner"],
+    data_fields=["trees", "values", "start", "loss", "history", "binner", "bounds"],
     meta_fields=["link"],
     drop_fields=["settings"],
 )
@@ -49,6 +49,8 @@ class Model:
         history: The mean loss, and each metric, after each round: "train", and "valid", "valid_2"... for `eval_set`.
         link: "sigmoid" or "softmax", where a `Classifier` supplied the inverse link that its loss lacks.
         settings: What `fit` used, with "auto" resolved. It is a note, which JAX transformations drop.
+        bounds: The least and greatest prediction, (2, outputs), if the loss has no inverse link and is undefined just
+            past the training rows' scores. `predict` keeps to them, and `predict_raw` does not.
     """
 
     trees: Structure
@@ -59,6 +61,7 @@ class Model:
     binner: Binner
     link: str | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    bounds: Any = None
 
     @property
     def n_rounds(self) -> int:
@@ -89,7 +92,9 @@ class Model:
         """What `predict` applies to one row's scores, or None if it returns them as they are."""
         if self.link:
             return LINKS[self.link]
-        return _unshared(self.loss).predict if overrides(self.loss, "predict") else None
+        if overrides(self.loss, "predict"):
+            return _unshared(self.loss).predict
+        return None if self.bounds is None else self._within_bounds
 
     def predict_raw(self, X: Any, *, offset: Any = None, smooth: Any = None) -> Any:
         """The scores, (rows,) or (rows, outputs).
@@ -116,7 +121,7 @@ class Model:
     def apply_link(self, raw: Any) -> Any:
         """Apply the loss's inverse link to each row of scores."""
         if not (self.link or overrides(self.loss, "predict")):
-            return raw
+            return raw if self.bounds is None else self._within_bounds(raw)
         if isinstance(raw, jax.core.Tracer) or self._link_is_traced:
             return jax.vmap(cast(links.Link, self.inverse_link))(raw)
         return self._link_on_host(np.asarray(raw, np.float64))
@@ -286,6 +291,11 @@ class Model:
     @functools.cached_property
     def _link_on_host(self) -> links.Link:
         return links.on_host(cast(links.Link, self.inverse_link), self.n_outputs)
+
+    def _within_bounds(self, raw: Any) -> Any:
+        low, high = _unshared(self.bounds[:, 0] if self.n_outputs == 1 else self.bounds)
+        xp = jnp if is_traced((raw, low)) else np
+        return xp.clip(raw, *(xp.broadcast_to(bound, xp.shape(raw)) for bound in (low, high)))
 
     def _bin_on_host(self, X: Any) -> np.ndarray:
         if isinstance(X, Encoded):

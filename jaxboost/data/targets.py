@@ -56,7 +56,7 @@ def read_target(y: Any, n_rows: int, weight: np.ndarray | None, name: str = "y")
 
 
 def _require_finite(values: np.ndarray, name: str, weight: np.ndarray | None, advice: str) -> None:
-    bad = ~np.isfinite(values).reshape(len(values), -1).all(1)
+    bad = ~np.isfinite(values).all(tuple(range(1, values.ndim)))
     if weight is not None:
         bad &= weight > 0
     if bad.any():

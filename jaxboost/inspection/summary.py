@@ -54,7 +54,8 @@ def _facts(model: Model) -> str:
     shown = [(name, value) for name, value in fields.items() if _is_plain(value) and name != "n_outputs"]
     rows += [(f"&emsp;{_text(name)}", _text(_number(value))) for name, value in shown[:_FIELDS_SHOWN]]
     if model.inverse_link is not None:
-        rows.append(("Inverse link", _text(model.link or "the loss's own")))
+        own = "the loss's own" if model.bounds is None else "clipping, to stay in the loss's domain"
+        rows.append(("Inverse link", _text(model.link or own)))
     if model.n_outputs > 1:
         rows.append(
             ("Outputs", f"{model.n_outputs}, {'sharing trees' if nodes.outputs_per_tree > 1 else 'a tree each'}")

@@ -11,6 +11,7 @@ from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.splits import Splits
 from jaxboost.io.saved_loss import DetachedLoss
 from jaxboost.model import Model
+from jaxboost.objective.loss import overrides
 
 WITHOUT_LINK = "Pass link=False to export the raw scores, and apply the link where you serve them."
 
@@ -46,7 +47,7 @@ class Export:
     def inverse_link(self) -> Callable[[Any], Any] | None:
         """The model's inverse link, which a loaded model may have lost."""
         model = self.model
-        if model.inverse_link is not None and model.link is None and isinstance(model.loss, DetachedLoss):
+        if model.link is None and isinstance(model.loss, DetachedLoss) and overrides(model.loss, "predict"):
             raise ValueError(
                 f"The model was loaded without the code of its loss {model.loss_name}, which has an inverse link. "
                 f"Use jaxboost.load(path, loss=...). Or: {WITHOUT_LINK}"

@@ -22,6 +22,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Write `model` to `path`."""
     arrays = {name: np.asarray(a) for name, a in (model.trees._asdict() | {"values": model.values}).items()}
     arrays["start"] = np.asarray(model.start)
+    arrays |= {} if model.bounds is None else {"bounds": np.asarray(model.bounds, np.float64)}
     _check_trees(arrays, len(model.binner.source))
     loss, leaves = describe_loss(model.loss)
     features: list[dict[str, Any]] = []
@@ -74,7 +75,8 @@ def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
         raise ValueError(f"{os.fspath(path)} is an inconsistent model file: {error}") from error
     trees = Structure._make(arrays[name] for name in Structure._fields)
     attached = saved if loss is None else restore_loss(header["loss"], leaves, loss)
-    return Model(trees, arrays["values"], arrays["start"], attached, history, binner, header["link"], settings)
+    values, start, bounds = arrays["values"], arrays["start"], arrays.get("bounds")
+    return Model(trees, values, start, attached, history, binner, header["link"], settings, bounds)
 
 
 def _plain_settings(model: Model) -> dict[str, Any]:
@@ -123,6 +125,9 @@ def _check_trees(arrays: dict[str, np.ndarray], n_columns: int) -> None:
     _require(n_trees in (1, n_outputs) and start.shape == (n_outputs,), "the number of outputs")
     for each in (values, start):
         _require(each.dtype in (np.float32, np.float64) and np.isfinite(each).all(), "a leaf value or the start")
+    if (bounds := arrays.get("bounds")) is not None:
+        _require(bounds.shape == (2, n_outputs) and bounds.dtype == np.float64, "the shape or type of bounds")
+        _require((bounds[0] <= bounds[1]).all(), "the order of the bounds")
     _require(((arrays["column"] >= 0) & (arrays["column"] < n_columns)).all(), "a split's column")
     _require((arrays["count"] >= 0).all(), "a leaf's row count")
 

@@ -90,7 +90,8 @@ def _postprocessor(export: Export) -> PostProcessorFunc:
                 found = np.asarray(function(raw))
             if np.allclose(wanted.reshape(raw.shape), found, rtol=1e-10, atol=1e-15 * min(1, np.abs(found).max())):
                 return postprocessor
+    what = "inverse link of" if model.bounds is None else "model.bounds that keep predictions in the domain of"
     raise ValueError(
-        f"Treelite cannot express the inverse link of the loss {model.loss_name}: it has only the sigmoid, softmax, "
+        f"Treelite cannot express the {what} the loss {model.loss_name}: it has only the sigmoid, softmax, "
         f"exp, softplus and a step. {WITHOUT_LINK} Or use to_onnx, which translates most links."
     )

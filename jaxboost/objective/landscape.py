@@ -56,12 +56,12 @@ class Landscape(NamedTuple):
         """The same on a few rows, if the loss can be taken row by row."""
         if not isinstance(self.objective, RowObjective) or self.offset.shape[1] <= _SAMPLE_ROWS:
             return self
-        rows = _spread_rows(_SAMPLE_ROWS, self.n_train)
+        rows = spread_rows(_SAMPLE_ROWS, self.n_train)
         return Landscape(self.objective.take(rows), self.offset[:, rows], jnp.int32(_SAMPLE_ROWS))
 
     def guesses(self, output: Array | int) -> Array:
         """Values to try far and wide for one output: some targets, their logarithms, and last some powers of two."""
-        rows = _spread_rows(32, self.n_train)
+        rows = spread_rows(32, self.n_train)
         targets = [y[rows].reshape(len(rows), -1)[:, 0] for y in jax.tree.leaves(self.objective.y)[:4]]
         known = jnp.stack(targets, dtype=self.offset.dtype)
         from_data = jnp.concatenate([known, jnp.log(known)]) - self.offset[output, rows][None]
@@ -78,6 +78,6 @@ def best_guess(values: Array, found: Probe, output: Array | int) -> Array:
     return jnp.where(score[best] + 1e-5 * jnp.abs(score[best]) < score[0], best, 0)
 
 
-def _spread_rows(count: int, n_rows: Array) -> Array:
+def spread_rows(count: int, n_rows: Array) -> Array:
     golden = np.arange(count) * (np.sqrt(5) - 1) / 2 % 1  # even, yet in step with no period in the data
     return jnp.minimum((golden.astype(np.float32) * n_rows).astype(jnp.int32), n_rows - 1)

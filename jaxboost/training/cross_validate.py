@@ -12,6 +12,7 @@ from jaxboost.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.data.dataset import HELD_OUT, Dataset
 from jaxboost.kernels import host
 from jaxboost.model import Model
+from jaxboost.training.bounds import with_bounds
 from jaxboost.training.fit import default_loss, metric_suffix, named_metrics, patience, settings_used
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import ProgressBar
@@ -118,7 +119,7 @@ def cross_validate(
             "held_out" + metric_suffix(setup, stop_on),
         )
     best = stopping.chosen_rounds()
-    models = [run.model(best) for run in runs]
+    models = [with_bounds(run.model(best), run.problem, run.data) for run in runs]
     losses = np.stack([run.losses[: len(stopping.curve)] for run in runs])
     history = setup.history(losses, setup.parts | {"held_out": HELD_OUT})
     raw = _out_of_fold(data, models, [held for _, held in masks])

@@ -19,6 +19,7 @@ from jaxboost.model import Model
 from jaxboost.objective.solvers import Optimizer
 from jaxboost.objective.solvers.optimizer import minimise
 from jaxboost.tracing import run
+from jaxboost.training.bounds import with_bounds
 from jaxboost.training.fit import default_loss
 from jaxboost.trees.monotone import enforce_monotone
 
@@ -85,10 +86,9 @@ def refit(
         values, start, carry, healthy = run(_refit, setup.on(data), ensemble)
         if not healthy:
             raise explain_failure(setup.on(data), carry, data)
-    changes = {} if loss is None else {"link": None}
-    return model.replace(
-        values=np.asarray(values), start=np.asarray(start), loss=setup.loss(carry.yardstick), history={}, **changes
-    )
+        fitted = {"values": np.asarray(values), "start": np.asarray(start), "loss": setup.loss(carry.yardstick)}
+        model = model.replace(**fitted, history={}, bounds=None, link=model.link if loss is None else None)
+        return with_bounds(model, setup.on(data), data)
 
 
 def _refit(problem: rounds.Problem, ensemble: _Ensemble) -> tuple[Array, Array, rounds.Carry, Array]:

@@ -19,6 +19,7 @@ from jaxboost.memory import explain_exhaustion
 from jaxboost.model import Model
 from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import compiled, run
+from jaxboost.training.bounds import bounded_losses
 
 MOST_ROUNDS_AT_ONCE = 32
 
@@ -26,7 +27,7 @@ Log = tuple[Report, tuple[Array, ...]]  # a round's report, and the loss's param
 
 
 def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array, Log]:
-    """Run `count` rounds, or up to the first that is not healthy. Also returns how many ran."""
+    """Run `count` rounds, or up to the first that is not healthy or has a loss of NaN. Also returns how many ran."""
     one_round = jax.jit(lambda problem, carry: rounds.boost_round(problem, carry))  # traced once, used twice
 
     def add_round(state: tuple[Carry, Array, Log]) -> tuple[Carry, Array, Log]:
@@ -39,10 +40,13 @@ def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array
             jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, done, 0), log, entry),
         )
 
+    def goes_on(state: tuple[Carry, Array, Log]) -> Array:
+        _, done, (reports, _) = state
+        return (done < count) & reports.healthy.all() & ~jnp.isnan(reports.losses[:, 0]).any()
+
     shapes = one_round.eval_shape(problem, carry)[1], carry.parameters
     log = jax.tree.map(lambda a: jnp.ones((MOST_ROUNDS_AT_ONCE, *a.shape), a.dtype), shapes)
-    first = carry, jnp.int32(0), log
-    return settled(problem, *jax.lax.while_loop(lambda s: (s[1] < count) & s[2][0].healthy.all(), add_round, first))
+    return settled(problem, *jax.lax.while_loop(goes_on, add_round, (carry, jnp.int32(0), log)))
 
 
 def _continue(problem: Problem, raw: Array, round: Array) -> Carry:
@@ -84,6 +88,13 @@ class Run:
 
     def advance(self, count: int) -> np.ndarray:
         """Run `count` more rounds, at most MOST_ROUNDS_AT_ONCE. Returns their losses, (count, 1 + metrics, parts)."""
+        end = self.n_rounds + count
+        losses = [self._advance_up_to(count)]
+        while self.n_rounds < end:
+            losses.append(self._advance_up_to(end - self.n_rounds))
+        return np.concatenate(losses)
+
+    def _advance_up_to(self, count: int) -> np.ndarray:
         arguments = self.problem, self.carry, np.int32(count)
         with explain_exhaustion("Training", arguments, self._advance):
             self.carry, done, log = self._advance(*arguments)
@@ -91,8 +102,10 @@ class Run:
         log = jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
         if not log[0].healthy.all():
             raise explain_failure(self.problem, self.carry, self.data)
+        if np.isnan(log[0].losses[:, 0]).any() and self.problem.rows.offset is None:
+            log[0].losses[-1] = run(bounded_losses, self.problem, self.carry)
         self.logs.append(log)
-        self.n_rounds += count
+        self.n_rounds += done
         return log[0].losses
 
     @property

@@ -15,6 +15,7 @@ from jaxboost.diagnosis import why_nothing_was_learned
 from jaxboost.model import Model
 from jaxboost.pacing import Pacing
 from jaxboost.training import fingerprint
+from jaxboost.training.bounds import with_bounds
 from jaxboost.training.checkpoint import Checkpoint, Choice
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
@@ -121,7 +122,7 @@ class Stages:
         train([run], choice.n_rounds, bar, stopping, watched, self.callbacks, checkpoint)
         model = run.model(stopping.chosen_rounds() if stopping else None)
         _warn_if_idle(model, run)
-        return self._with_curves(model, choice.curves)
+        return self._with_curves(with_bounds(model, run.problem, run.data), choice.curves)
 
     def _start(self, data: Dataset) -> Run:
         return Run(self.setup, data, self.earlier, self._raw)
