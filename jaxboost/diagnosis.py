@@ -32,7 +32,10 @@ def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError
         advice = "Both branches of a jnp.where need finite gradients, and sqrt, log and powers have none at 0."
     where = f"in round {int(carry.round)}"
     if not bad.any():
-        return ValueError(f"The loss or its gradient overflowed {where}. Scale the loss down, or lower learning_rate.")
+        return ValueError(
+            f"The loss or its gradient overflowed {where}. A loss must have a minimum, so negate a likelihood or a "
+            "score. If it has one, scale it down or lower learning_rate."
+        )
     row = int(bad.argmax())
     y = jax.tree.map(lambda values: to_host(values)[row].tolist(), problem.rows.y)
     score = to_host(carry.raw)[:, row].squeeze().tolist()

@@ -61,10 +61,9 @@ def open_table(X: Any) -> Columns:
             return _open_sparse(sparse.csc_array(X))
     array = _as_array(X)
     if array.ndim != 2:
-        advice = " Reshape your data with X.reshape(-1, 1) for one feature or X.reshape(1, -1) for one row."
         raise ValueError(
             f"X must be a data frame or a 2-D array of rows by features, but this {type(X).__name__} has shape "
-            f"{array.shape}.{advice if array.ndim == 1 else ''}"
+            f"{array.shape}.{_how_to_make_a_table(X, array.ndim)}"
         )
     matrix = array if array.dtype in (np.float32, np.float64) else None
     return Columns(len(array), array.shape[1], lambda index: read_array(array[:, index]), matrix=matrix)
@@ -77,6 +76,14 @@ def _open_sparse(matrix: Any) -> Columns:
         return read_array(values)
 
     return Columns(matrix.shape[0], matrix.shape[1], read)
+
+
+def _how_to_make_a_table(X: Any, ndim: int) -> str:
+    if isinstance(X, dict):
+        return " Make a frame of it, as in pandas.DataFrame(X) for columns or pandas.DataFrame([X]) for one row."
+    if hasattr(X, "to_frame"):
+        return " Use X.to_frame() for one feature, or take one row as a frame, as in frame[i : i + 1]."
+    return " Reshape your data with X.reshape(-1, 1) for one feature or X.reshape(1, -1) for one row." * (ndim == 1)
 
 
 def _as_array(X: Any) -> np.ndarray:
