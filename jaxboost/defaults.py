@@ -39,7 +39,7 @@ def complete(config: Config, n_rows: int, n_features: int, n_outputs: int) -> Co
         "colsample_bytree": 1.0,
         "colsample_bynode": (0.5 if n_features <= 50 else 0.3) if free else 1.0,
         "category_penalty": 1.0,
-        "max_cuts": 16 if free else 256,
+        "max_cuts": (int(_clip(n_rows // 1000, 1, 16)) if n_outputs > 2 else 16) if free else 256,
         "multi_strategy": strategy,
     }
     return config.replace(**{name: value for name, value in chosen.items() if is_auto(getattr(config, name))})

@@ -198,9 +198,9 @@ class Classifier(ClassifierMixin, _Booster):
         loss = _summed(loss) if classes.multilabel else loss
         model = self._fit(X, codes, loss=loss, n_outputs=n_outputs, sample_weight=weight, **options)
         self._classes, self.classes_ = classes, np.sort(classes.labels)
-        return self._keep(
-            model if overrides(loss, "predict") else model.replace(link="sigmoid" if one_each else "softmax")
-        )
+        if not overrides(loss, "predict"):
+            model = model.replace(link="sigmoid" if one_each else "softmax", bounds=None)
+        return self._keep(model)
 
     def decision_function(self, X: Any, offset: Any = None) -> Any:
         """The raw scores: (rows,) for two classes, where a positive score favours the second."""
