@@ -5,13 +5,14 @@ never stale, a retyped lambda compiles nothing, and arrays that it closes over a
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
+from jax.stages import Wrapped
 
 _PROGRAMS_KEPT = 24
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -44,6 +45,13 @@ def _describe(value: Any) -> Hashable:
     return value
 
 
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for setting in jax.tree.leaves(equation.params):
+            yield from _primitives(setting) if hasattr(setting, "eqns") else ()
+
+
 @dataclass(frozen=True)
 class _Code:
     jaxpr: Any = field(compare=False)
@@ -72,6 +80,10 @@ class Traced:
                 reached.update(equation.outvars)
         return any(not isinstance(atom, Literal) and atom in reached for atom in jaxpr.outvars)
 
+    def uses(self, primitives: set[str]) -> bool:
+        """Whether it applies any of these operations."""
+        return not primitives.isdisjoint(_primitives(self.code.jaxpr))
+
     def depending_on(self, other: "Traced") -> "Traced":
         """This function, compiled anew whenever `other` changes."""
         # Arrays that only `other` has belong to a custom derivative rule, and will be compiled in.
@@ -91,7 +103,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
 
 
 @functools.lru_cache(_PROGRAMS_KEPT)
-def _program(function: Callable[..., Any], signature: Hashable, donate: tuple[int, ...]) -> Callable[..., Any]:
+def _program(function: Callable[..., Any], signature: Hashable, donate: tuple[int, ...]) -> Wrapped:
     @functools.wraps(function)
     def fresh(*arguments: Any) -> Any:  # JAX holds compiled code for as long as this object lives
         return function(*arguments)
@@ -99,7 +111,7 @@ def _program(function: Callable[..., Any], signature: Hashable, donate: tuple[in
     return jax.jit(fresh, donate_argnums=donate)
 
 
-def compiled(function: Callable[..., Any], *examples: Any, donate: tuple[int, ...] = ()) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], *examples: Any, donate: tuple[int, ...] = ()) -> Wrapped:
     """`jax.jit(function)` for arguments like `examples`. Only recently used programs stay in memory."""
     leaves, structure = jax.tree.flatten(examples)
     return _program(function, (structure, tuple(np.shape(leaf) for leaf in leaves)), donate)

@@ -119,3 +119,12 @@ print(sum("slow" in str(w.message) for w in caught), *models[1].predict(X[:20]))
     np.testing.assert_allclose(
         slow, jb.fit(X, X[:, 0] * X[:, 1], n_estimators=5, max_depth=3).predict(X[:20]), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("device", [None, 0])
+def test_a_first_fit_compiles_each_program_once(device):
+    """The start and the rounds are compiled ahead of their calls, which must then find them."""
+    scale = jax.device_put(np.float32(2), None if device is None else jax.devices()[device])
+    with compilations() as compiled:
+        jb.fit(np.arange(40.0)[:, None], np.arange(40.0), lambda raw, y: scale * (raw - y) ** 6, n_estimators=2)
+    assert compiled.count("jit(_advance)") == compiled.count("jit(begin)") == 1

@@ -22,12 +22,13 @@ from jaxboost.tracing import run
 
 _MARGIN = 0.1  # of the training range; an edge that is further from it than this is taken to be out of reach
 _ROWS_TRIED = 32
+_PARTIAL = {"log", "log1p", "sqrt", "rsqrt", "pow", "asin", "acos", "acosh", "atanh", "erf_inv"}  # NaN for some numbers
 
 
 def with_bounds(model: Model, problem: Problem, data: Dataset) -> Model:
     """The model, with `bounds` on each side where its training scores come near the edge of the loss's domain."""
     objective, rows, start = problem.objective, data.rows, np.asarray(model.start, np.float64)
-    if model.inverse_link or rows.offset is not None or objective.straight or not isinstance(objective, RowObjective):
+    if model.inverse_link or rows.offset is not None or objective.couples_rows or not objective.function.uses(_PARTIAL):
         return model
 
     def undefined_at(ends: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Boosting driven from the host, a few rounds at a time, with one compiled program for any round count."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -49,6 +50,17 @@ def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array
     return settled(problem, *jax.lax.while_loop(goes_on, add_round, (carry, jnp.int32(0), log)))
 
 
+def _compile_side_by_side(problem: Problem) -> None:
+    """Fill JAX's caches for `begin` and `_advance` at once, since compiling either leaves cores idle."""
+    if any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(problem)):
+        return  # as on a mesh: `_advance` is compiled for the carry's devices, which only running `begin` tells
+    first = compiled(begin, problem).lower(problem)
+    carry = first.out_info[0]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(jax.enable_x64(jax.enable_x64.value)(first.compile))  # an error recurs when it is called
+        compiled(_advance, problem, carry, donate=(1,)).lower(problem, carry, np.int32(0)).compile()
+
+
 def _continue(problem: Problem, raw: Array, round: Array) -> Carry:
     return settled(problem, rounds.resume(problem, raw)._replace(round=round))[0]
 
@@ -73,6 +85,8 @@ class Run:
         self.setup, self.data, self.problem, self.earlier = setup, data, setup.on(data), earlier
         self.carry: Carry
         with explain_exhaustion("Training", self.problem):
+            if raw is None:
+                _compile_side_by_side(self.problem)
             self.carry, start = run(begin, self.problem) if raw is None else self._continued(raw)
             self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
         self.logs: list[Log] = []
