@@ -30,6 +30,8 @@ class Unweighted(jb.BatchLoss):
         ({"y": ["a"] * 60}, "Classifier"),
         ({"X": X[:0], "y": Y[:0]}, "X is empty"),
         ({"X": X[:, 0]}, "Reshape"),
+        ({"X": pd.Series(X[:, 0])}, "to_frame"),
+        ({"X": {"a": X[:, 0]}}, "Make a frame"),
         ({"X": X * 1j}, "Complex"),
         ({"X": pd.DataFrame(X, columns=["a", "a"])}, "'a'"),
         ({"X": np.broadcast_to(0.0, (2**30, 100))}, "Cells in X.*past the limit"),
