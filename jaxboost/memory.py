@@ -1,4 +1,4 @@
-"""Saying how much memory was needed when a device runs out."""
+"""Giving memory back, and saying how much was needed when a device runs out."""
 
 import contextlib
 import math
@@ -8,10 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxboost.kernels.native import library
+
 _ADVICE = (
     "Shard the rows over more devices with mesh=, or use fewer rows, features, outputs or leaves. On a GPU, JAX takes "
     "75% of the memory unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise."
 )
+
+
+def release_freed_memory() -> None:
+    """Shrink the process by what it has freed. Compiling a fit leaves about 200 MiB of that."""
+    if native := library():
+        native.jaxboost_trim()
 
 
 def readable(n_bytes: float) -> str:

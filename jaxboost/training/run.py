@@ -16,13 +16,14 @@ from jaxboost.data.placement import from_own_share, own_share
 from jaxboost.diagnosis import explain_failure
 from jaxboost.kernels import host
 from jaxboost.kernels.sharded import split_along
-from jaxboost.memory import explain_exhaustion
+from jaxboost.memory import explain_exhaustion, release_freed_memory
 from jaxboost.model import Model
 from jaxboost.rounds import Carry, Problem, Report
 from jaxboost.tracing import compiled, run
 from jaxboost.training.bounds import bounded_losses
 
 MOST_ROUNDS_AT_ONCE = 32
+_MANY_ROWS = 500_000
 
 Log = tuple[Report, tuple[Array, ...]]  # a round's report, and the loss's parameters after it
 
@@ -87,6 +88,8 @@ class Run:
         with explain_exhaustion("Training", self.problem):
             if raw is None:
                 _compile_side_by_side(self.problem)
+            if data.n_rows >= _MANY_ROWS:
+                release_freed_memory()
             self.carry, start = run(begin, self.problem) if raw is None else self._continued(raw)
             self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
         self.logs: list[Log] = []
