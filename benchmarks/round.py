@@ -7,8 +7,8 @@ import numpy as np
 import workloads
 
 import jaxboost as jb
-from jaxboost import rounds
-from jaxboost.boosting import set_up
+from jaxboost.boosting import rounds
+from jaxboost.boosting.core import set_up
 from jaxboost.kernels import CpuKernels, Kernels
 from jaxboost.kernels.interface import Growth, TreeShape
 from jaxboost.objective.curvature import safe_curvature

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxboost import losses
-from jaxboost.boosting import Info, State, boost, init, step
-from jaxboost.config import Config
+from jaxboost.boosting.config import Config
+from jaxboost.boosting.core import Info, State, boost, init, step
 from jaxboost.data.binner import Encoded
 from jaxboost.data.dataset import Dataset, EvalSet
 from jaxboost.io.model_file import load
-from jaxboost.model import Model
+from jaxboost.loss import BatchLoss, GroupLoss, Loss, learned, static
+from jaxboost.model.model import Model
 from jaxboost.objective.check import check_loss
-from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, learned, static
 from jaxboost.training.cross_validate import CrossValidation, cross_validate
 from jaxboost.training.fit import fit
 from jaxboost.training.monitor import Interrupted, Progress

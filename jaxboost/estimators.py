@@ -14,14 +14,14 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxboost import losses
-from jaxboost.config import refuse_unknown
+from jaxboost.boosting.config import refuse_unknown
 from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import EvalSet, is_traced
 from jaxboost.data.labels import Classes
 from jaxboost.data.parts import eval_sets
 from jaxboost.data.targets import read_weight
-from jaxboost.model import Model
-from jaxboost.objective.loss import FunctionLoss, Loss, as_loss, overrides
+from jaxboost.loss import FunctionLoss, Loss, as_loss, overrides
+from jaxboost.model.model import Model
 from jaxboost.training.fit import fit
 
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxboost as jb
-from jaxboost.config import SETTINGS
+from jaxboost.boosting.config import SETTINGS
 
 QUICK = dict(n_estimators=20, max_depth=3)
 X, Y = load_diabetes(return_X_y=True, as_frame=True)

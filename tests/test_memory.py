@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxboost.memory import explain_exhaustion, readable
+from jaxboost.kernels.memory import explain_exhaustion, readable
 
 
 def test_a_program_too_large_for_any_device_gives_its_size():

@@ -11,7 +11,7 @@ import pytest
 from jax.extend.backend import get_backend
 
 import jaxboost as jb
-from jaxboost import tracing
+from jaxboost.compiler import tracing
 from tests.compilations import compilations
 
 random = np.random.default_rng(0)

@@ -17,13 +17,13 @@ from jaxboost import limits
 from jaxboost.data.batches import in_batches
 from jaxboost.data.binner import Binner
 from jaxboost.data.parts import EvalSet, Part, Source, Values, eval_sets, from_all, in_memory, read_parts
-from jaxboost.data.placement import outside_any_mesh, padded_size, place, row_mesh, to_host
 from jaxboost.data.rows import FIRST_EVAL, HELD_OUT, TRAIN, Rows, assemble, binned_table, relative_weight
 from jaxboost.data.survey import survey
 from jaxboost.data.targets import needs_float64, read_offset, read_target, read_weight
-from jaxboost.data.team import Team
-from jaxboost.kernels.sharded import split_along
-from jaxboost.memory import explain_exhaustion
+from jaxboost.kernels.memory import explain_exhaustion
+from jaxboost.parallel.placement import outside_any_mesh, padded_size, place, row_mesh, to_host
+from jaxboost.parallel.processes import Processes
+from jaxboost.parallel.sharded import split_along
 
 __all__ = ["FIRST_EVAL", "HELD_OUT", "TRAIN", "Dataset", "EvalSet", "Layout", "Rows", "is_traced"]
 
@@ -138,9 +138,9 @@ class Dataset:
         return self.layout.binner
 
     @property
-    def team(self) -> Team:
+    def processes(self) -> Processes:
         """The processes that hold the rows."""
-        return Team.of(self.layout.mesh)
+        return Processes.of(self.layout.mesh)
 
     def replace(self, *, y: Any = None, sample_weight: Any = None, offset: Any = None) -> "Dataset":
         """A Dataset with the same bins and other values for the training rows, which may be traced.
@@ -168,10 +168,10 @@ class Dataset:
     def _checked(self, given: Values) -> Values:
         """New values for all training rows, checked as far as they are concrete."""
         concrete = Values(*(None if is_traced(each) else each for each in given))
-        if self.team.size > 1 and any(each is not None for each in concrete):
+        if self.processes.size > 1 and any(each is not None for each in concrete):
             if self.layout.kept is not None:
                 raise ValueError("With several processes, replace needs a Dataset built without drop_weightless.")
-            concrete = from_all(concrete, self.layout.counts[self.team.rank], self.team, "")[1]
+            concrete = from_all(concrete, self.layout.counts[self.processes.rank], self.processes, "")[1]
         weight = counted = read_weight(concrete.sample_weight, self.n_rows)
         if weight is None and not is_traced(self.rows.weight):
             counted = to_host(self.rows.weight)[: self.n_rows]
@@ -207,7 +207,7 @@ class Dataset:
 
     def on_host(self) -> "Dataset":
         """A Dataset whose `y`, `weight`, `part` and `group` NumPy can read. All processes must call it together."""
-        if self.team.size == 1:
+        if self.processes.size == 1:
             return self
         wanted = {name: getattr(self.rows, name) for name in ("y", "weight", "part", "group")}
         fetched = jax.tree.map(lambda values: values if is_traced(values) else to_host(values), wanted)
@@ -251,25 +251,25 @@ class _Recipe:
     batched: bool
 
     def build(self, read_training_rows: Callable[[], Source], eval_set: Any) -> tuple[Rows, Layout]:
-        team, mesh = Team.of(self.mesh), self.mesh
-        with team.together():
+        processes, mesh = Processes.of(self.mesh), self.mesh
+        with processes.together():
             self._check()
             sources = [read_training_rows()]
             sources += [in_memory(each, f"eval_set[{i}].") for i, each in enumerate(eval_sets(eval_set))]
         binning = self.max_bin, set(self.categorical), self.binner, self.drop_weightless
-        team.agree({"number of evaluation sets": len(sources), "way of binning": binning})
-        parts = read_parts(sources, team)
+        processes.agree({"number of evaluation sets": len(sources), "way of binning": binning})
+        parts = read_parts(sources, processes)
 
         values, sizes = [part.values for part in parts], [sum(part.counts) for part in parts]
         weight = values[0].sample_weight
         weighted = None if weight is None or weight.all() else np.flatnonzero(weight)
-        binner = self.binner or self._learn_bins(parts[0], weighted, team)
+        binner = self.binner or self._learn_bins(parts[0], weighted, processes)
         kept = weighted if self.drop_weightless else None
         if kept is not None:
             values[0], sizes[0] = jax.tree.map(lambda each: each[kept], values[0]), len(kept)
         n_cells = sum(sizes) * len(binner.source)
         limits.require("Rows", sum(sizes), limits.MAX_ROWS)
-        limits.require("Cells in X for each process", n_cells // team.size, limits.MAX_CELLS)
+        limits.require("Cells in X for each process", n_cells // processes.size, limits.MAX_CELLS)
 
         wide = jax.enable_x64.value or any(map(needs_float64, jax.tree.leaves((values[0].y, values[0].offset))))
         dtype, platform = np.dtype(np.float64 if wide else np.float32), self._platform()
@@ -291,9 +291,9 @@ class _Recipe:
         if not isinstance(self.binner, Binner | None):
             raise TypeError(f"binner must be a fitted model's or a Dataset's binner, not {self.binner!r}.")
 
-    def _learn_bins(self, train: Part, rows: np.ndarray | None, team: Team) -> Binner:
-        if self.batched or team.size > 1:
-            return survey(train, team, rows, int(self.max_bin), self.categorical)
+    def _learn_bins(self, train: Part, rows: np.ndarray | None, processes: Processes) -> Binner:
+        if self.batched or processes.size > 1:
+            return survey(train, processes, rows, int(self.max_bin), self.categorical)
         (table,) = train.tables()  # one column at a time, which takes less memory than a survey
         return Binner.fit(table, rows, int(self.max_bin), self.categorical)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxboost import limits
 from jaxboost.data.columns import Columns, open_table
 from jaxboost.data.targets import read_group, read_numbers, read_offset, read_target, read_weight
-from jaxboost.data.team import Team
+from jaxboost.parallel.processes import Processes
 
 
 class EvalSet(NamedTuple):
@@ -97,20 +97,20 @@ def joined(pieces: Sequence[Values], among: str) -> Values:
     return jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else Values()
 
 
-def from_all(values: Values, n_rows: int, team: Team, prefix: str) -> tuple[tuple[int, ...], Values]:
+def from_all(values: Values, n_rows: int, processes: Processes, prefix: str) -> tuple[tuple[int, ...], Values]:
     """The number of rows in each process, and all their values."""
-    if team.size == 1:
+    if processes.size == 1:
         return (n_rows,), values
-    with team.together():
+    with processes.together():
         values = as_arrays(values, n_rows, prefix) if n_rows else Values()
-    shared = team.share((n_rows, values))
+    shared = processes.share((n_rows, values))
     return tuple(count for count, _ in shared), joined([piece for count, piece in shared if count], "processes")
 
 
-def read_parts(sources: Sequence[Source], team: Team) -> list[Part]:
+def read_parts(sources: Sequence[Source], processes: Processes) -> list[Part]:
     """Gather and check the values of the training rows and each evaluation set. Every process finds the same faults."""
     prefixes = ["", *(f"eval_set[{index}]." for index in range(len(sources) - 1))]
-    parts = [_read_part(source, team, prefix) for source, prefix in zip(sources, prefixes, strict=True)]
+    parts = [_read_part(source, processes, prefix) for source, prefix in zip(sources, prefixes, strict=True)]
     for index, other in enumerate(parts[1:]):
         if difference := _difference(parts[0].values, other.values, ("y", "offset", "group")):
             raise ValueError(
@@ -120,8 +120,8 @@ def read_parts(sources: Sequence[Source], team: Team) -> list[Part]:
     return parts
 
 
-def _read_part(source: Source, team: Team, prefix: str) -> Part:
-    counts, given = from_all(source.values, source.n_rows, team, prefix)
+def _read_part(source: Source, processes: Processes, prefix: str) -> Part:
+    counts, given = from_all(source.values, source.n_rows, processes, prefix)
     if not (n := sum(counts)):
         raise ValueError(f"{prefix}X is empty: it has 0 rows while a minimum of 1 is required.")
     weight = read_weight(given.sample_weight, n, prefix + "sample_weight")

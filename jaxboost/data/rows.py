@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 
 from jaxboost.data.binner import Binner
 from jaxboost.data.parts import Part, Values
-from jaxboost.data.placement import deal_rows, place
 from jaxboost.data.survey import within
-from jaxboost.data.team import Team
 from jaxboost.kernels import host
 from jaxboost.kernels.interface import Table
+from jaxboost.parallel.placement import deal_rows, place
+from jaxboost.parallel.processes import Processes
 
 TRAIN, HELD_OUT, FIRST_EVAL = 0, 1, 2  # the parts that a row can be in
 _CELLS_AT_ONCE = 2**22
@@ -49,25 +49,25 @@ def binned_table(
 
     Without `by_column`, the table has no column-major copy.
     """
-    team = Team.of(mesh)
+    processes = Processes.of(mesh)
     counts = np.array([part.counts for part in parts])
-    room, first = int(counts[:, team.rank].sum()), int(counts[0, : team.rank].sum())
+    room, first = int(counts[:, processes.rank].sum()), int(counts[0, : processes.rank].sum())
     if kept is not None:
         counts[0] = np.diff(np.searchsorted(kept, np.cumsum([0, *counts[0]])))
-    with team.together():
-        own = host.aligned_empty((max(room, size if team.size == 1 else 0), len(binner.source)), np.uint8)
+    with processes.together():
+        own = host.aligned_empty((max(room, size if processes.size == 1 else 0), len(binner.source)), np.uint8)
         end = _bin_part(parts[0], binner, own, kept, first)
         for part in parts[1:]:
             end += _bin_part(part, binner, own[end:])
-    seen = np.concatenate(team.share(_extremes(own[: counts[0, team.rank]])))
+    seen = np.concatenate(processes.share(_extremes(own[: counts[0, processes.rank]])))
     n_bins = place(np.where(seen.min(0) < seen.max(0), binner.n_bins, 1).astype(np.int32), mesh, None)
     categorical = place(binner.categorical, mesh, None) if binner.categorical.any() else None
 
     own[end:size] = 0
-    bins = place(own[:size], mesh) if mesh is None or team.size == 1 else deal_rows(own, counts, size, mesh)
+    bins = place(own[:size], mesh) if mesh is None or processes.size == 1 else deal_rows(own, counts, size, mesh)
     columns: Any = None
     if by_column:
-        on_host = team.size == 1 and all(device.platform == "cpu" for device in bins.devices())
+        on_host = processes.size == 1 and all(device.platform == "cpu" for device in bins.devices())
         columns = place(host.transposed(own[:size]), mesh, 1) if on_host else bins.T
     return Table(bins, columns, n_bins, categorical)
 

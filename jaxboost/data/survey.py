@@ -10,7 +10,7 @@ from jaxboost.data.binner import Binner, naming, position, sample_rows, value_bi
 from jaxboost.data.columns import Column, Columns, Labels, Numbers, Times, as_floats, as_labels
 from jaxboost.data.features import Feature, fit_categories, fit_feature
 from jaxboost.data.parts import Part
-from jaxboost.data.team import Team
+from jaxboost.parallel.processes import Processes
 
 
 class _Tally:
@@ -82,11 +82,13 @@ class _Survey(NamedTuple):
         return range(table.n_columns)
 
 
-def survey(part: Part, team: Team, rows: np.ndarray | None, max_bin: int, categorical: Sequence[int | str]) -> Binner:
+def survey(
+    part: Part, processes: Processes, rows: np.ndarray | None, max_bin: int, categorical: Sequence[int | str]
+) -> Binner:
     """Learn edges and categories from `rows` (None for all), numbered through all batches of all processes."""
-    with team.together():
-        own = _survey_own(part, sum(part.counts[: team.rank]), rows, categorical)
-    whole, *others = (each for each in team.share(own) if each is not None)
+    with processes.together():
+        own = _survey_own(part, sum(part.counts[: processes.rank]), rows, categorical)
+    whole, *others = (each for each in processes.share(own) if each is not None)
     for other in others:
         for tally, place in zip(whole.tallies, whole.places(other.header), strict=True):
             tally.absorb(other.tallies[place])

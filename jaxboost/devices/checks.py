@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxboost import defaults
-from jaxboost.config import Config
+from jaxboost.boosting import defaults
+from jaxboost.boosting.config import Config
+from jaxboost.boosting.plan import make_plan
 from jaxboost.data.dataset import Dataset
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.interface import N_BINS, Growth, Table, TreeShape
-from jaxboost.plan import make_plan
 from jaxboost.trees.grow import grow
 
 _grow = jax.jit(grow)

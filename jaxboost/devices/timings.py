@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxboost.config import Config
+from jaxboost.boosting.config import Config
 from jaxboost.data.dataset import Dataset
 from jaxboost.devices.checks import growth_for
 from jaxboost.kernels import Kernels

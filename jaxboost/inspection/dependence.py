@@ -13,7 +13,7 @@ from jaxboost.data.binner import Binner
 from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.kernels import host
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 MAX_GRID_POINTS = 2**20
 _CELLS_AT_ONCE = 2**22

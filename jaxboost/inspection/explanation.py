@@ -9,7 +9,7 @@ from jaxboost import limits
 from jaxboost.data import encoding
 from jaxboost.data.features import Feature
 from jaxboost.inspection.tree_shap import TreeShap
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 MAX_VALUES = 2**31
 

@@ -6,7 +6,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxboost.inspection.splits import Splits
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 BACKENDS = "pandas", "polars", "pyarrow"
 

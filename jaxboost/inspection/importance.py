@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 KINDS = "influence", "gain", "splits"
 

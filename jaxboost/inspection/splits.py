@@ -9,7 +9,7 @@ import numpy as np
 from jaxboost.data import encoding
 from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, TimeFeature
 from jaxboost.kernels.interface import N_BINS
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 _LEVELS_SHOWN = 4
 _LOWEST_BINS = np.packbits(

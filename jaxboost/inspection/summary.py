@@ -9,7 +9,7 @@ import numpy as np
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.splits import shortened
 from jaxboost.io.saved_loss import DetachedLoss
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 _FEATURES_SHOWN, _FIELDS_SHOWN, _CURVE_POINTS = 10, 8, 120
 _BLUE = "#2a78b8"

@@ -10,8 +10,8 @@ from jaxboost.data import encoding
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.splits import Splits
 from jaxboost.io.saved_loss import DetachedLoss
-from jaxboost.model import Model
-from jaxboost.objective.loss import overrides
+from jaxboost.loss import overrides
+from jaxboost.model.model import Model
 
 WITHOUT_LINK = "Pass link=False to export the raw scores, and apply the link where you serve them."
 

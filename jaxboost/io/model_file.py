@@ -11,7 +11,7 @@ from jaxboost.data.features import MAX_LEVELS, CategoryFeature, Feature, NumberF
 from jaxboost.io.archive import read_archive, write_archive
 from jaxboost.io.saved_loss import describe_loss, restore_loss
 from jaxboost.kernels.interface import N_BINS, Structure
-from jaxboost.model import LINKS, Model
+from jaxboost.model.model import LINKS, Model
 
 FORMAT, VERSION = "jaxboost model", 1
 _TIME_TYPES = [f"{kind}64[{unit}]" for kind in ("datetime", "timedelta") for unit in ("us", "ns")]

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from jaxboost import limits
 from jaxboost.io.exporting import Export
 from jaxboost.io.onnx_graph import Graph
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 _OPSETS, _IR_VERSION = {"": 21, "ai.onnx.ml": 5}, 10
 _AT_MOST, _MEMBER = 0, 6  # TreeEnsemble's modes

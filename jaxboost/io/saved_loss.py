@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost import losses
-from jaxboost.objective.loss import Loss, as_loss, loss_name, overrides, static
+from jaxboost.loss import Loss, as_loss, loss_name, overrides, static
 
 
 class DetachedLoss(Loss):

@@ -9,7 +9,7 @@ import numpy as np
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
 from jaxboost.io.exporting import WITHOUT_LINK, Export
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 # Treelite's inverse links. All but softmax act on each output alone.
 _POSTPROCESSORS: list[tuple[PostProcessorFunc, Callable[[Any], Any]]] = [

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.loss import Loss, learned
 from jaxboost.losses.domain import (
     require_codes,
     require_columns,
@@ -18,7 +19,6 @@ from jaxboost.losses.domain import (
     unprepared,
 )
 from jaxboost.losses.statistics import weighted_mean
-from jaxboost.objective.loss import Loss, learned
 
 _OTHER_LABELS = "For other labels, use jaxboost.Classifier."
 _MOST_GRADES = 256

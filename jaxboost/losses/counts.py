@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import betaln
 
+from jaxboost.loss import Loss, learned
 from jaxboost.losses.domain import require_field, require_targets, target_array
 from jaxboost.losses.statistics import weighted_mean
-from jaxboost.objective.loss import Loss, learned
 
 _LEAST_DISPERSION = 1e-6  # counts that vary no more than Poisson's would send it to zero
 

@@ -12,9 +12,9 @@ from jax import Array
 from jax.scipy.special import betaln
 from numpy.typing import ArrayLike
 
+from jaxboost.loss import Loss, learned
 from jaxboost.losses.domain import require_count, require_field, require_positive, require_targets, target_array
 from jaxboost.losses.statistics import NEGLIGIBLE, spread, weighted_mean, weighted_quantile
-from jaxboost.objective.loss import Loss, learned
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _MOST_DEGREES = 1000.0  # on Normal noise the degrees of freedom would grow without end

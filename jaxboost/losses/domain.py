@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.objective.loss import Loss
+from jaxboost.loss import Loss
 
 
 def target_array(loss: Loss, y: Any, *, columns: bool = False) -> np.ndarray:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.loss import GroupLoss
 from jaxboost.losses.domain import require_count, require_targets, target_array
-from jaxboost.objective.loss import GroupLoss
 
 _MOST_RELEVANCE = 31
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.loss import Loss, static
 from jaxboost.losses.domain import require_columns, require_count, require_field, require_share, target_array
 from jaxboost.losses.statistics import weighted_mean
-from jaxboost.objective.loss import Loss, static
 
 
 class ResidualLoss(Loss):

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr
 
+from jaxboost.loss import BatchLoss, Loss, learned
 from jaxboost.losses.domain import require_field, require_targets
-from jaxboost.objective.loss import BatchLoss, Loss, learned
 
 _LOG_ZERO = -1e30  # finite, so that no gradient is NaN
 _NARROW = 0.01  # in scales; float32 cannot subtract the probabilities at the ends of a narrower interval

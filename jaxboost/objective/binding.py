@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxboost.compiler.batching import without_indexing
+from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.dataset import Dataset, Rows
 from jaxboost.kernels import Kernels
-from jaxboost.objective.batching import without_indexing
+from jaxboost.loss import BatchLoss, GroupLoss, Loss, learned_mask, loss_name, loss_parameters, overrides
 from jaxboost.objective.derivatives import BatchObjective, GroupObjective, Objective, RowObjective
-from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, learned_mask, loss_name, loss_parameters, overrides
-from jaxboost.tracing import Traced, trace
 
 
 @jax.tree_util.register_dataclass

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboost import kernels, limits
+from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import Dataset
+from jaxboost.loss import GroupLoss, Loss, as_loss, learned_mask, loss_name
 from jaxboost.objective.binding import bind, bind_hooks
 from jaxboost.objective.derivatives import BatchObjective, Objective
-from jaxboost.objective.loss import GroupLoss, Loss, as_loss, learned_mask, loss_name
 from jaxboost.objective.probe import SEARCHED_OUTPUTS, Probe, Reading
 from jaxboost.objective.screen import NO_GRADIENT, PADDING_COUNTS, Finding, read_trace, unused_outputs
-from jaxboost.tracing import run
 
 _STEPS = (1e-6, 1e-4, 1e-2)  # of finite differences, in widths; the longest serves losses that round to float32
 _NUDGED_ROWS = 12  # where rows are coupled, each finite difference moves one row

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.compiler.hints import computed_once
 from jaxboost.objective.derivatives import Objective
-from jaxboost.objective.scheduling import computed_once
 
 _LACKING = 0.02  # the share of rows that may have a slope but no curvature
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.compiler.batching import over_rows
+from jaxboost.compiler.tracing import Traced
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_uniform
-from jaxboost.objective.batching import over_rows
-from jaxboost.tracing import Traced
 
 EXACT_DIAGONAL_OUTPUTS = 32  # past this, the K passes of an exact diagonal give way to random probes
 _PROBES = 2

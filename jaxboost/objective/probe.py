@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.compiler.tracing import compiled
 from jaxboost.data.dataset import Dataset
 from jaxboost.objective.derivatives import Objective
-from jaxboost.tracing import compiled
 
 SEARCHED_OUTPUTS = 16  # searches that take an output at a time stop after this many
 _POWERS = 4.0 ** np.arange(-4, 12)

@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from jax.lax import GatherScatterMode
 
 from jaxboost.data.dataset import Rows
-from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, loss_name, loss_parameters
+from jaxboost.loss import BatchLoss, GroupLoss, Loss, loss_name, loss_parameters
 
 _FLAT = {"stop_gradient", "sign", "round", "floor", "ceil"}
 # What JAX does to an index on its way to being used.

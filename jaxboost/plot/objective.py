@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxboost.inspection.importance import checked_index
 from jaxboost.inspection.splits import shortened
-from jaxboost.model import Model
-from jaxboost.objective.loss import BatchLoss, GroupLoss, Loss, as_loss, loss_name, overrides
+from jaxboost.loss import BatchLoss, GroupLoss, Loss, as_loss, loss_name, overrides
+from jaxboost.model.model import Model
 from jaxboost.plot.style import legend, new_axes
 
 _POINTS = 600  # an even count steps over the minimum, where a kink would show as a spike

@@ -5,7 +5,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text is never TeX
 

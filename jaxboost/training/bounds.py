@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost import rounds
+from jaxboost.boosting import rounds
+from jaxboost.boosting.rounds import Carry, Problem
+from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import TRAIN, Dataset
-from jaxboost.data.placement import own_share
 from jaxboost.kernels import host
-from jaxboost.kernels.sharded import laid_out
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 from jaxboost.objective.derivatives import RowObjective
 from jaxboost.objective.landscape import spread_rows
-from jaxboost.rounds import Carry, Problem
-from jaxboost.tracing import run
+from jaxboost.parallel.placement import own_share
+from jaxboost.parallel.sharded import laid_out
 
 _MARGIN = 0.1  # of the training range; an edge that is further from it than this is taken to be out of reach
 _ROWS_TRIED = 32
@@ -41,7 +41,7 @@ def with_bounds(model: Model, problem: Problem, data: Dataset) -> Model:
     trained = (own_share(rows.weight) > 0) & (own_share(rows.part) == TRAIN)
     raw = host.Forest(model.trees, model.values).scores(own_share(rows.table.bins))
     own = raw.min(1, where=trained, initial=np.inf), raw.max(1, where=trained, initial=-np.inf)
-    lows, highs = zip(*data.team.share(own), strict=True)
+    lows, highs = zip(*data.processes.share(own), strict=True)
     ends, outward = start + np.stack([np.min(lows, 0), np.max(highs, 0)]), np.array([[-1], [1]])
     near = undefined_at(ends + outward * _MARGIN * (ends[1] - ends[0]))
     return model.replace(bounds=np.where(near, ends, outward * np.inf)) if near.any() else model

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.data.team import Team
 from jaxboost.io.archive import read_archive, write_archive
+from jaxboost.parallel.processes import Processes
 from jaxboost.training.run import Run
 
 FORMAT, VERSION = "jaxboost checkpoint", 1
@@ -48,17 +48,19 @@ class Checkpoint:
         choice: None while the number of rounds is still being chosen.
     """
 
-    def __init__(self, path: str | os.PathLike[str], identity: dict[str, str], team: Team) -> None:
+    def __init__(self, path: str | os.PathLike[str], identity: dict[str, str], processes: Processes) -> None:
         """Read what an earlier attempt saved, and refuse it if its `identity`, a set of digests, was another."""
-        self._identity, self._team, self._next_save = identity, team, -math.inf
-        with team.together():
-            suffixes = [f".{team.rank}-of-{team.size}.{turn}" for turn in "ab"] if team.size > 1 else [""]
+        self._identity, self._processes, self._next_save = identity, processes, -math.inf
+        with processes.together():
+            suffixes = (
+                [f".{processes.rank}-of-{processes.size}.{turn}" for turn in "ab"] if processes.size > 1 else [""]
+            )
             self._paths = [Path(os.fspath(path) + suffix) for suffix in suffixes]
             self._paths[0].parent.mkdir(parents=True, exist_ok=True)
             found = {saved.position: saved for saved in map(self._read, filter(Path.exists, self._paths))}
             for own in self._paths:
                 _remove_unfinished_writes(own)
-        held = team.share(set(found))
+        held = processes.share(set(found))
         self._saved = found[max(common)] if (common := set.intersection(*held)) else None
         self.choice: Choice | None = None
         if self._saved is not None:
@@ -84,7 +86,7 @@ class Checkpoint:
         """Bring new runs to where the earlier attempt left them, if it had reached them."""
         saved, self._saved, self._next_save = self._saved, None, -math.inf
         if saved is not None:
-            with self._team.together():
+            with self._processes.together():
                 for index, run in enumerate(runs):
                     run.restore(_under(f"runs/{index}/", saved.arrays))
 
@@ -95,7 +97,7 @@ class Checkpoint:
     def save(self, runs: Sequence[Run]) -> None:
         """Write the runs' state. All processes must call this together."""
         began, choice = time.monotonic(), self.choice
-        with self._team.together():
+        with self._processes.together():
             header = {"format": FORMAT, "version": VERSION, "identity": self._identity, "round": runs[0].n_rounds}
             arrays = {f"curves/{name}": curve for name, curve in (choice.curves if choice else {}).items()}
             for index, run in enumerate(runs):

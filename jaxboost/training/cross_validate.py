@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.boosting import precision_of, set_up
-from jaxboost.config import SETTINGS, Config, is_number, refuse_unknown
+from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
+from jaxboost.boosting.core import precision_of, set_up
 from jaxboost.data.dataset import HELD_OUT, Dataset
 from jaxboost.kernels import host
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 from jaxboost.training.bounds import with_bounds
 from jaxboost.training.fit import default_loss, metric_suffix, named_metrics, patience, settings_used
 from jaxboost.training.loop import train

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.boosting import Setup
+from jaxboost.boosting.core import Setup
+from jaxboost.compiler.tracing import Traced
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.placement import own_share
 from jaxboost.kernels import Kernels
-from jaxboost.tracing import Traced
+from jaxboost.parallel.placement import own_share
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _PLAIN = (str, bytes, int, float, type(None))

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxboost import defaults
-from jaxboost.boosting import Setup, precision_of, set_up
-from jaxboost.config import SETTINGS, Config, is_number, refuse_unknown
+from jaxboost.boosting import defaults
+from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
+from jaxboost.boosting.core import Setup, precision_of, set_up
 from jaxboost.data.dataset import Dataset, is_traced
-from jaxboost.data.placement import row_mesh
-from jaxboost.data.team import Team
-from jaxboost.model import Model
-from jaxboost.objective.loss import as_loss, loss_name
+from jaxboost.loss import as_loss, loss_name
+from jaxboost.model.model import Model
+from jaxboost.parallel.placement import row_mesh
+from jaxboost.parallel.processes import Processes
 from jaxboost.training.monitor import Callback
 from jaxboost.training.stages import Schedule, Stages
 from jaxboost.training.stopping import MOST_ROUNDS
@@ -80,8 +80,8 @@ def fit(
             "fit bins on the host and stops early, so it cannot run under jit, vmap or grad. "
             "Build a jaxboost.Dataset outside, and call jaxboost.boost inside."
         )
-    team = X.team if isinstance(X, Dataset) else Team.of(row_mesh(mesh))
-    with team.together():
+    processes = X.processes if isinstance(X, Dataset) else Processes.of(row_mesh(mesh))
+    with processes.together():
         refuse_unknown(settings, [*SETTINGS, *fit.__kwdefaults__])  # type: ignore[misc]
         _check_options(early_stopping_rounds, init_model, checkpoint, verbose)
         config, loss = _continuing(Config(**settings), init_model), default_loss(loss, init_model)
@@ -89,9 +89,9 @@ def fit(
     about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set, "mesh": mesh}
     data = as_dataset(X, y, config, categorical_features, init_model, **about_rows)
 
-    with precision_of(data), team.holding_interrupts():
+    with precision_of(data), processes.holding_interrupts():
         setup = set_up(data, loss, config, metrics)
-        with team.together():
+        with processes.together():
             _check_outputs(setup, init_model)
             schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
         stages = Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint)
@@ -122,7 +122,7 @@ def as_dataset(
         binner = init_model.binner if init_model else None
         binning = {"max_bin": config.max_bin or 255, "categorical_features": categorical, "binner": binner}
         return Dataset(X, y, **about_rows, **binning, drop_weightless=True)  # type: ignore[arg-type]
-    with X.team.together():
+    with X.processes.together():
         if row_mesh(about_rows.pop("mesh", None)) not in (None, X.layout.mesh):
             raise ValueError("X is a Dataset, whose rows are on their devices already. Give the mesh to it.")
         if y is not None or len(categorical) or any(value is not None for value in about_rows.values()):

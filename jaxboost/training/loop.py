@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxboost.boosting import Setup
+from jaxboost.boosting.core import Setup
 from jaxboost.data.dataset import HELD_OUT
 from jaxboost.training.checkpoint import Checkpoint
 from jaxboost.training.monitor import Callback, Progress, ProgressBar, wants_stop
@@ -30,7 +30,7 @@ def train(
 
     A run may go a few rounds past the one at which `stopping` stopped; its choice does not depend on how many.
     """
-    lead, team = runs[0], runs[0].data.team
+    lead, processes = runs[0], runs[0].data.processes
     with_held_out = stopping is not None and watched.startswith("held_out")
 
     def follow(losses: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -53,13 +53,13 @@ def train(
             history = follow([run.advance(count) for run in runs])
             pace = 1 if callbacks else _pace(count, time.perf_counter() - began)
             latest = {name: float(values[-1]) for name, values in history.items()}
-            with team.together():
-                if team.rank == 0:
+            with processes.together():
+                if processes.rank == 0:
                     bar.show(lead.n_rounds, latest)
                 model_so_far = functools.partial(lead.model, lead.n_rounds)
                 stop = wants_stop(callbacks, Progress(lead.n_rounds, latest, model_so_far))
             # Clocks and callbacks differ from process to process, yet all must do the same next.
-            paces, stops, dues = zip(*team.share((pace, stop, bool(checkpoint and checkpoint.due))), strict=True)
+            paces, stops, dues = zip(*processes.share((pace, stop, bool(checkpoint and checkpoint.due))), strict=True)
             if any(stops):
                 return  # unsaved, so that a resumed fit reaches this round again and can stop on it again
             if checkpoint is not None and (any(dues) or finished()):

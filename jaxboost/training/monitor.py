@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 
 _QUIET_SECONDS = 3.0
 

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost import rounds
-from jaxboost.boosting import precision_of, set_up
-from jaxboost.config import Config
+from jaxboost.boosting import rounds
+from jaxboost.boosting.config import Config
+from jaxboost.boosting.core import precision_of, set_up
+from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import Dataset
-from jaxboost.diagnosis import explain_failure
 from jaxboost.kernels import host
 from jaxboost.kernels.interface import Structure
-from jaxboost.model import Model
+from jaxboost.model.model import Model
 from jaxboost.objective.solvers import Optimizer
 from jaxboost.objective.solvers.optimizer import minimise
-from jaxboost.tracing import run
 from jaxboost.training.bounds import with_bounds
 from jaxboost.training.fit import default_loss
 from jaxboost.trees.monotone import enforce_monotone

@@ -9,17 +9,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxboost import rounds
-from jaxboost.boosting import Setup, begin, settled
+from jaxboost.boosting import rounds
+from jaxboost.boosting.core import Setup, begin, settled
+from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.boosting.rounds import Carry, Problem, Report
+from jaxboost.compiler.tracing import compiled, run
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.placement import from_own_share, own_share
-from jaxboost.diagnosis import explain_failure
 from jaxboost.kernels import host
-from jaxboost.kernels.sharded import split_along
-from jaxboost.memory import explain_exhaustion, release_freed_memory
-from jaxboost.model import Model
-from jaxboost.rounds import Carry, Problem, Report
-from jaxboost.tracing import compiled, run
+from jaxboost.kernels.memory import explain_exhaustion, release_freed_memory
+from jaxboost.model.model import Model
+from jaxboost.parallel.placement import from_own_share, own_share
+from jaxboost.parallel.sharded import split_along
 from jaxboost.training.bounds import bounded_losses
 
 MOST_ROUNDS_AT_ONCE = 32

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxboost import defaults
-from jaxboost.boosting import Setup
+from jaxboost.boosting import defaults
+from jaxboost.boosting.core import Setup
+from jaxboost.boosting.diagnosis import why_nothing_was_learned
+from jaxboost.boosting.pacing import Pacing
 from jaxboost.data.dataset import Dataset
-from jaxboost.diagnosis import why_nothing_was_learned
-from jaxboost.model import Model
-from jaxboost.pacing import Pacing
+from jaxboost.model.model import Model
 from jaxboost.training import fingerprint
 from jaxboost.training.bounds import with_bounds
 from jaxboost.training.checkpoint import Checkpoint, Choice
@@ -142,13 +142,13 @@ class Stages:
         return fingerprint.of_setup(self.setup, self.schedule, earlier)
 
     def _check_processes_agree(self) -> None:
-        if self.data.team.size > 1:
-            self.data.team.agree(self._identity() | {"use of a checkpoint": self.checkpoint_path is None})
+        if self.data.processes.size > 1:
+            self.data.processes.agree(self._identity() | {"use of a checkpoint": self.checkpoint_path is None})
 
     def _open_checkpoint(self) -> Checkpoint | None:
         if self.checkpoint_path is None:
             return None
-        return Checkpoint(self.checkpoint_path, fingerprint.of_data(self.data) | self._identity(), self.data.team)
+        return Checkpoint(self.checkpoint_path, fingerprint.of_data(self.data) | self._identity(), self.data.processes)
 
 
 def _warn_if_idle(model: Model, run: Run) -> None:

@@ -11,11 +11,13 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxboost import Config, Dataset, boosting, rounds
+from jaxboost import Config, Dataset
+from jaxboost.boosting import core as boosting
+from jaxboost.boosting import rounds
 from jaxboost.kernels import GpuKernels, TpuKernels, cuda, native, nvrtc
 from jaxboost.kernels.host import padded_size
-from jaxboost.kernels.sharded import ROWS, ShardedKernels
-from jaxboost.memory import program_bytes, readable
+from jaxboost.kernels.memory import program_bytes, readable
+from jaxboost.parallel.sharded import ROWS, ShardedKernels
 
 N_ROWS, N_COLUMNS = padded_size(10_000_000), 28
 LEVEL_WISE, BEST_FIRST = Config(max_depth=8, max_leaves=None), Config(max_depth=None, max_leaves=128)

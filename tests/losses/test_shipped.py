@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import jaxboost
 from jaxboost import losses
-from jaxboost.objective.loss import overrides
+from jaxboost.loss import overrides
 
 N = 12
 random = np.random.default_rng(0)

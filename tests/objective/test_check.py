@@ -11,8 +11,8 @@ from jax.scipy import stats
 
 import jaxboost
 from jaxboost import losses
+from jaxboost.loss import as_loss
 from jaxboost.objective.check import check_loss
-from jaxboost.objective.loss import as_loss
 from jaxboost.objective.screen import screen_loss
 
 random = np.random.default_rng(0)

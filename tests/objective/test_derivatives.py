@@ -8,9 +8,9 @@ import pytest
 from jax.scipy import stats
 
 import jaxboost as jb
-from jaxboost import rounds
-from jaxboost.boosting import set_up
-from jaxboost.objective.batching import over_rows, without_indexing
+from jaxboost.boosting import rounds
+from jaxboost.boosting.core import set_up
+from jaxboost.compiler.batching import over_rows, without_indexing
 from jaxboost.objective.search import line_search
 
 random = np.random.default_rng(0)

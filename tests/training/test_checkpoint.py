@@ -99,7 +99,7 @@ def test_another_fit_s_checkpoint_is_refused(change, named, tmp_path):
 
 
 def test_optimizers_and_schedules_are_told_apart_by_their_numbers():
-    from jaxboost.boosting import set_up
+    from jaxboost.boosting.core import set_up
     from jaxboost.training.fingerprint import of_setup
 
     data = jb.Dataset(*cases.table(50)[:2])

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh
 
 import jaxboost as jb
 from jaxboost.kernels import Kernels, select
-from jaxboost.kernels.sharded import ShardedKernels
+from jaxboost.parallel.sharded import ShardedKernels
 from jaxboost.training.run import Run
 from tests.training import cases, cluster
 

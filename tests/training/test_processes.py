@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.data import binner, team
-from jaxboost.data.placement import to_host
+from jaxboost.data import binner
+from jaxboost.parallel import processes as processes
+from jaxboost.parallel.placement import to_host
 from jaxboost.training import checkpoint, loop
 from jaxboost.training.monitor import Interrupted
 from tests.training import cases, cluster
@@ -67,7 +68,7 @@ def first_launch(folder):
     rank, mesh = jax.process_index(), jax.sharding.Mesh(np.array(jax.devices()), ("rows",))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(binner, "SAMPLE_ROWS", 500)
-        patch.setattr(team, "_LONG", 8000)  # so that messages take several pieces
+        patch.setattr(processes, "_LONG", 8000)  # so that messages take several pieces
         yield "datasets", datasets(TRAIN[rank], VALID[rank], mesh)
 
     X, y, _ = cases.table(100)

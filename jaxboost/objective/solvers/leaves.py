@@ -10,11 +10,11 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
+from jaxboost.compiler.hints import varying_with
 from jaxboost.objective import search
 from jaxboost.objective.derivatives import Objective, RowObjective
 from jaxboost.objective.implicit import implicit, narrowest_window
 from jaxboost.objective.newton import newton_direction
-from jaxboost.objective.scheduling import varying_with
 
 FULL_HESSIAN_OUTPUTS = 8
 SAVED = "saved"  # names what a backward pass keeps rather than recomputes

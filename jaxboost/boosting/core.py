@@ -11,21 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost import defaults, kernels, limits, rounds
-from jaxboost.config import Config, is_number
+from jaxboost import kernels, limits
+from jaxboost.boosting import defaults, rounds
+from jaxboost.boosting.config import Config, is_number
+from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.boosting.plan import Plan, make_plan
+from jaxboost.boosting.rounds import Carry, Problem, Report
+from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
-from jaxboost.data.placement import for_caller, outside_any_mesh
-from jaxboost.diagnosis import explain_failure
-from jaxboost.kernels.sharded import ShardedKernels, laid_out
-from jaxboost.model import Model
+from jaxboost.loss import Loss, as_loss, loss_name
+from jaxboost.model.model import Model
 from jaxboost.objective.binding import Hooks, bind, bind_hooks
 from jaxboost.objective.derivatives import Objective
-from jaxboost.objective.loss import Loss, as_loss, loss_name
 from jaxboost.objective.screen import screen_loss
 from jaxboost.objective.solvers.leaves import SAVED
-from jaxboost.plan import Plan, make_plan
-from jaxboost.rounds import Carry, Problem, Report
-from jaxboost.tracing import run
+from jaxboost.parallel.placement import for_caller, outside_any_mesh
+from jaxboost.parallel.sharded import ShardedKernels, laid_out
 
 _ROUNDS_WITHOUT_FIT = 100
 _WRONG_ARGUMENTS = "Pass a jaxboost.Dataset and a jaxboost.Config. For arrays and keywords, use jaxboost.fit."
@@ -180,7 +181,7 @@ def set_up(data: Dataset, loss: Any, config: Config, metrics: Mapping[str, Any])
     if not isinstance(config, Config):
         raise TypeError(_WRONG_ARGUMENTS)
     readable = data.on_host()
-    with data.team.together():
+    with data.processes.together():
         return _set_up(data, readable, loss, config, metrics)
 
 

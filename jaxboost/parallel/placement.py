@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxboost.data.team import Team
 from jaxboost.kernels import host
-from jaxboost.kernels.sharded import ROWS, split_along
+from jaxboost.parallel.processes import Processes
+from jaxboost.parallel.sharded import ROWS, split_along
 
 T = TypeVar("T")
 
@@ -107,9 +107,9 @@ def deal_rows(own: np.ndarray, counts: np.ndarray, size: int, mesh: Mesh) -> Arr
         size: The number of rows in the result, whose last ones are padding.
         mesh: From `row_mesh`, so that each process is to hold one run of the rows.
     """
-    team, width = Team.of(mesh), own.shape[1]
-    ranks = [team.rank_of(device.process_index) for device in mesh.devices.flat]
-    bounds = np.searchsorted(ranks, np.arange(team.size + 1)) * (size // mesh.size)
+    processes, width = Processes.of(mesh), own.shape[1]
+    ranks = [processes.rank_of(device.process_index) for device in mesh.devices.flat]
+    bounds = np.searchsorted(ranks, np.arange(processes.size + 1)) * (size // mesh.size)
     firsts, own_firsts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape), np.cumsum(counts, 0) - counts
 
     def overlaps(sender: int, receiver: int) -> Sequence[tuple[slice, slice]]:
@@ -119,13 +119,15 @@ def deal_rows(own: np.ndarray, counts: np.ndarray, size: int, mesh: Mesh) -> Arr
         here, there = starts - first + own_firsts[:, sender], starts - bounds[receiver]
         return [(slice(a, a + n), slice(b, b + n)) for a, b, n in zip(here, there, ends - starts, strict=True)]
 
-    held = host.aligned_empty((bounds[team.rank + 1] - bounds[team.rank], width), np.uint8)
+    held = host.aligned_empty((bounds[processes.rank + 1] - bounds[processes.rank], width), np.uint8)
     held[:] = 0
-    for source, target in overlaps(team.rank, team.rank):
+    for source, target in overlaps(processes.rank, processes.rank):
         held[target] = own[source]
-    for places in range(1, team.size):
-        leaving = np.concatenate([own[source] for source, _ in overlaps(team.rank, (team.rank + places) % team.size)])
-        arriving = team.pass_on(leaving.ravel(), places).reshape(-1, width)
-        for _, target in overlaps((team.rank - places) % team.size, team.rank):
+    for places in range(1, processes.size):
+        leaving = np.concatenate(
+            [own[source] for source, _ in overlaps(processes.rank, (processes.rank + places) % processes.size)]
+        )
+        arriving = processes.pass_on(leaving.ravel(), places).reshape(-1, width)
+        for _, target in overlaps((processes.rank - places) % processes.size, processes.rank):
             held[target], arriving = np.split(arriving, [target.stop - target.start])
     return from_own_share(held, NamedSharding(mesh, split_along(0)), (size, width))

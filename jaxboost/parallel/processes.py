@@ -21,13 +21,13 @@ _interrupted = threading.Event()  # a Ctrl-C is being held back
 
 
 @dataclass(frozen=True)
-class Team:
+class Processes:
     """One device of each process. All must call the same methods in the same order; alone, they do nothing."""
 
     devices: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, mesh: Mesh | None) -> "Team":
+    def of(cls, mesh: Mesh | None) -> "Processes":
         """The processes that have devices in `mesh`, in the order of their numbers."""
         by_process = {} if mesh is None else {device.process_index: device for device in mesh.devices.flat}
         return cls(tuple(by_process[process] for process in sorted(by_process)))
@@ -38,7 +38,7 @@ class Team:
 
     @property
     def rank(self) -> int:
-        """This process's place in the team."""
+        """This process's place among them."""
         return self.rank_of(jax.process_index()) if self.size > 1 else 0
 
     def rank_of(self, process_index: int) -> int:
@@ -121,13 +121,15 @@ class Team:
 
 
 @functools.cache
-def _collective(team: Team, places: int | None) -> Callable[[Array], Array]:
+def _collective(processes: Processes, places: int | None) -> Callable[[Array], Array]:
     """A program that gives each process everyone's message, or else that of the one `places` behind it."""
 
     def exchange(message: Array) -> Array:
         if places is None:
             return jax.lax.all_gather(message, _AXIS, tiled=True)
-        return jax.lax.ppermute(message, _AXIS, [(rank, (rank + places) % team.size) for rank in range(team.size)])
+        return jax.lax.ppermute(
+            message, _AXIS, [(rank, (rank + places) % processes.size) for rank in range(processes.size)]
+        )
 
-    mesh, each = Mesh(np.array(team.devices), (_AXIS,)), PartitionSpec(_AXIS)
+    mesh, each = Mesh(np.array(processes.devices), (_AXIS,)), PartitionSpec(_AXIS)
     return jax.jit(jax.shard_map(exchange, mesh=mesh, in_specs=each, out_specs=each))

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
-from jaxboost.objective.scheduling import computed_once
+from jaxboost.compiler.hints import computed_once
 
 _SHORT = 32  # the longest axis that is unrolled
 _REDUCTIONS = {"reduce_sum": jnp.add, "reduce_max": jnp.maximum, "reduce_min": jnp.minimum, "reduce_prod": jnp.multiply}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboost.tracing import Traced, compiled, trace
+from jaxboost.compiler.tracing import Traced, compiled, trace
 
 Link = Callable[[Any], Any]
 

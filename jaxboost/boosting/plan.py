@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxboost import limits
-from jaxboost.config import Config
+from jaxboost.boosting.config import Config
+from jaxboost.boosting.pacing import Pacing
+from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.binner import Binner
 from jaxboost.data.dataset import FIRST_EVAL, Dataset
 from jaxboost.data.features import LEVELS_PER_COLUMN
 from jaxboost.kernels.interface import GrowSettings, TreeShape
 from jaxboost.objective.solvers import Solver, get_solver
-from jaxboost.pacing import Pacing
-from jaxboost.tracing import Traced, trace
 
 _COLUMNS_AT_ONCE = 4
 _CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxboost.boosting.pacing import updated_trend
+from jaxboost.boosting.plan import Plan
+from jaxboost.compiler.hints import computed_once, varying_with
 from jaxboost.data.dataset import HELD_OUT, TRAIN, Rows
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
 from jaxboost.kernels.interface import Growth, Structure
@@ -14,12 +17,9 @@ from jaxboost.objective.binding import Hooks
 from jaxboost.objective.curvature import safe_curvature, unit_curvature
 from jaxboost.objective.derivatives import Objective
 from jaxboost.objective.newton import update_learned
-from jaxboost.objective.scheduling import computed_once, varying_with
 from jaxboost.objective.solvers import SOLVERS, Leaves
 from jaxboost.objective.solvers.leaves import SAVED
 from jaxboost.objective.start import best_constant
-from jaxboost.pacing import updated_trend
-from jaxboost.plan import Plan
 from jaxboost.trees.grow import grow
 from jaxboost.trees.monotone import enforce_monotone
 from jaxboost.trees.sketch import split_targets

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxboost.config import AUTO, Config, is_number
+from jaxboost.boosting.config import AUTO, Config, is_number
 
 PILOT_HASTE = 2  # the run that chooses the number of rounds takes this many times the default rate
 PILOT_ROUNDS = 1000  # at most

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboost import links, smoothing
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner, Encoded
 from jaxboost.data.dataset import is_traced
 from jaxboost.data.targets import read_offset
 from jaxboost.kernels import host, routing
 from jaxboost.kernels.interface import Structure
-from jaxboost.objective.loss import Loss, loss_name, overrides
+from jaxboost.loss import Loss, loss_name, overrides
+from jaxboost.model import links, smoothing
 from jaxboost.trees.nodes import Nodes
 
 if TYPE_CHECKING:

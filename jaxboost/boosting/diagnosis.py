@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
+from jaxboost.boosting.rounds import Carry, Problem, training_objective
+from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.placement import to_host
-from jaxboost.rounds import Carry, Problem, training_objective
-from jaxboost.tracing import run
+from jaxboost.parallel.placement import to_host
 
 
 def _values_and_gradients(problem: Problem, carry: Carry) -> tuple[jax.Array, jax.Array]:

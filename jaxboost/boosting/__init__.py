@@ -1,0 +1,1 @@
+"""The pure core: settings, one round, and `init`, `step` and `boost`."""
