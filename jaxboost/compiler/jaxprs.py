@@ -1,0 +1,61 @@
+"""The one walker of JAX's traces. Rewriting, screening and exporting a function each give it their own `apply`."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+T = TypeVar("T")
+
+PLAIN_CALLS = ("jit", "closed_call")
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+ALL_CALLS = (*PLAIN_CALLS, *CUSTOM_RULES)  # for a walk that needs no derivatives
+
+
+def interpret(
+    closed: ClosedJaxpr,
+    inputs: Sequence[T],
+    apply: Callable[..., Sequence[T]],
+    constant: Callable[[Any], T],
+    inlined: Collection[str] = PLAIN_CALLS,
+) -> list[T]:
+    """Evaluate a trace on any kind of value.
+
+    Args:
+        closed: The trace.
+        inputs: A value for each of its arguments.
+        apply: From an equation and a value for each of its inputs, a value for each of its results.
+        constant: From an array that the trace holds, a value.
+        inlined: The calls to walk into. Others go to `apply` whole.
+    """
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, closed.consts), *inputs], strict=True))
+
+    def read(atom: Any) -> T:
+        return constant(atom.val) if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        arguments = list(map(read, equation.invars))
+        if equation.primitive.name in inlined:
+            called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            results: Sequence[T] = interpret(called, arguments, apply, constant, inlined)
+        else:
+            results = apply(equation, *arguments)
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def bind(equation: JaxprEqn, *inputs: Any, **changes: Any) -> list[Any]:
+    """Apply an equation's operation to arrays, with any `changes` to its parameters."""
+    results = equation.primitive.bind(*inputs, **equation.primitive.get_bind_params(equation.params | changes))
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, those inside calls, loops and branches included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for parameter in jax.tree.leaves(equation.params):
+            if hasattr(parameter, "eqns"):
+                yield from equations(parameter)
