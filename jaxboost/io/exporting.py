@@ -54,19 +54,6 @@ class Export:
             )
         return model.inverse_link
 
-    def features(self) -> list[dict[str, Any]]:
-        """How to encode each column of the input, as plain JSON values. docs/deployment.md describes them."""
-        entries = [{"name": name, "kind": "number"} for name in self.model.feature_names]
-        for index, (entry, feature) in enumerate(zip(entries, self.model.binner.features, strict=True)):
-            if isinstance(feature, TimeFeature):
-                entry.update({"kind": "time", "dtype": feature.dtype, "zoned": feature.zoned})  # type: ignore[dict-item]
-            elif isinstance(feature, CategoryFeature):
-                codes = self._codes[index]
-                levels = [level for level in feature.levels if level is not None]
-                known = codes[~np.isnan(codes)].astype(int).tolist()
-                entry.update({"kind": "category", "levels": levels, "codes": known})  # type: ignore[dict-item]
-        return entries
-
 
 def _check_feature(feature: Feature, name: str, dtype: np.dtype) -> None:
     if isinstance(feature, CategoryFeature):

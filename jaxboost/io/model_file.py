@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.data.binner import Binner
-from jaxboost.data.features import MAX_LEVELS, CategoryFeature, Feature, NumberFeature, TimeFeature
 from jaxboost.io.archive import read_archive, write_archive
+from jaxboost.io.saved_features import describe_binner, restore_binner
 from jaxboost.io.saved_loss import describe_loss, restore_loss
-from jaxboost.kernels.interface import N_BINS, Structure
+from jaxboost.kernels.interface import Structure
 from jaxboost.model.model import LINKS, Model
 
 FORMAT, VERSION = "jaxboost model", 1
-_TIME_TYPES = [f"{kind}64[{unit}]" for kind in ("datetime", "timedelta") for unit in ("us", "ns")]
 _TREE_TYPES = Structure(np.int32, np.int32, np.uint8, np.float32, np.int32)  # type: ignore[arg-type]
 
 
@@ -25,24 +23,15 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     arrays |= {} if model.bounds is None else {"bounds": np.asarray(model.bounds, np.float64)}
     _check_trees(arrays, len(model.binner.source))
     loss, leaves = describe_loss(model.loss)
-    features: list[dict[str, Any]] = []
-    for index, feature in enumerate(model.binner.features):
-        if isinstance(feature, CategoryFeature):
-            features.append({"kind": "category", "levels": feature.levels})
-            continue
-        arrays[f"edges/{index}"] = feature.edges
-        time = (
-            {"kind": "time", "dtype": feature.dtype, "zoned": feature.zoned} if isinstance(feature, TimeFeature) else {}
-        )
-        features.append(time or {"kind": "number"})
+    features, edges = describe_binner(model.binner)
+    arrays |= edges
     arrays |= {f"loss/{index}": leaf for index, leaf in enumerate(leaves)}
     arrays |= {f"history/{index}": np.asarray(curve) for index, curve in enumerate(model.history.values())}
-    header = {"format": FORMAT, "version": VERSION, "names": model.binner.names, "max_bin": model.binner.max_bin}
+    header = {"format": FORMAT, "version": VERSION} | features
     write_archive(
         path,
         header
         | {
-            "features": features,
             "loss": loss,
             "link": model.link,
             "settings": _plain_settings(model),
@@ -62,7 +51,7 @@ def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
     """
     header, arrays = read_archive(path, FORMAT, VERSION)
     try:
-        binner = _read_binner(header, arrays)
+        binner = restore_binner(header, arrays)
         _check_trees(arrays, len(binner.source))
         history = {str(name): arrays[f"history/{index}"] for index, name in enumerate(header["history"])}
         _require(all(curve.shape == arrays["values"].shape[:1] for curve in history.values()), "the history's length")
@@ -86,28 +75,6 @@ def _plain_settings(model: Model) -> dict[str, Any]:
 def _require(holds: Any, what: str) -> None:
     if not holds:
         raise ValueError(f"{what} cannot be right")
-
-
-def _read_feature(entry: dict[str, Any], edges: Any) -> Feature:
-    if entry["kind"] == "category":
-        levels = tuple(entry["levels"])
-        plain = all(level is None or isinstance(level, str | int | float) for level in levels)
-        _require(plain and len(set(levels)) == len(levels) <= MAX_LEVELS, "a feature's categories")
-        return CategoryFeature(levels)
-    ordered = edges.ndim == 1 and len(edges) <= N_BINS - 2 and (edges == edges).all() and (edges[1:] > edges[:-1]).all()
-    _require(ordered and edges.dtype in (np.float64, np.int64, np.uint64), "a feature's edges")
-    if entry["kind"] == "number":
-        return NumberFeature(edges)
-    _require(entry["kind"] == "time" and entry["dtype"] in _TIME_TYPES and edges.dtype == np.int64, "a feature's type")
-    return TimeFeature(edges, entry["dtype"], bool(entry["zoned"]))
-
-
-def _read_binner(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Binner:
-    features = tuple(_read_feature(entry, arrays.get(f"edges/{i}")) for i, entry in enumerate(header["features"]))
-    names = None if header["names"] is None else tuple(map(str, header["names"]))
-    _require(0 < len(features) <= limits.MAX_COLUMNS, "the number of features")
-    _require(names is None or len(set(names)) == len(names) == len(features), "the features' names")
-    return Binner(features, names, int(header["max_bin"]))
 
 
 def _check_trees(arrays: dict[str, np.ndarray], n_columns: int) -> None:

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from jaxboost import limits
 from jaxboost.io.exporting import Export
 from jaxboost.io.onnx_graph import Graph
+from jaxboost.io.saved_features import describe_encoding
 from jaxboost.model.model import Model
 
 _OPSETS, _IR_VERSION = {"": 21, "ai.onnx.ml": 5}, 10
@@ -39,7 +40,7 @@ def to_onnx(model: Model, dtype: Any, link: bool, offset: bool) -> onnx.ModelPro
         ir_version=_IR_VERSION,
         producer_name="jaxboost",
     )
-    helper.set_model_props(proto, {"features": json.dumps(export.features())})
+    helper.set_model_props(proto, {"features": json.dumps(describe_encoding(model.binner, model.feature_names))})
     return proto
 
 

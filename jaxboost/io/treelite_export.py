@@ -9,6 +9,7 @@ import numpy as np
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
 from jaxboost.io.exporting import WITHOUT_LINK, Export
+from jaxboost.io.saved_features import describe_encoding
 from jaxboost.model.model import Model
 
 # Treelite's inverse links. All but softmax act on each output alone.
@@ -45,7 +46,7 @@ def to_treelite(model: Model, dtype: Any, link: bool) -> Any:
         tree_annotation=annotation,
         postprocessor=postprocessor,
         base_scores=export.start.tolist(),
-        attributes={"features": export.features()},
+        attributes={"features": describe_encoding(model.binner, model.feature_names)},
     )
     for root, end in zip(nodes.roots[:-1].tolist(), nodes.roots[1:].tolist(), strict=True):
         builder.start_tree()
