@@ -10,29 +10,26 @@
 #include "partition.h"
 #include "quantize.h"
 #include "sampling.h"
+#include "settings.h"
 #include "split.h"
 #include "team.h"
 
 namespace jaxboost {
 
-// In the order of `GrowSettings` in jaxboost/kernels/interface.py.
-struct Settings {
-  float reg_lambda, min_samples_leaf, colsample_bytree, colsample_bynode, category_smoothing, category_penalty, max_cuts;
-};
-
 struct Problem {
   int64_t n_rows, n_columns, n_groups;
+  int n_leaves;  // that the outputs have room for
   int max_leaves, max_depth;
   bool best_first;
-  const uint8_t *bins, *columns, *active, *categorical, *groups;  // `columns` may be null
+  const uint8_t *bins, *columns, *active, *categorical, *groups;  // `columns` and `categorical` may be null
   const int32_t* n_bins;
-  Settings settings;
+  const Settings& settings;
 };
 
 struct TreeInput {
   const float *gradient, *curvature;
   int n_gradients;
-  const int32_t* monotone;
+  const int32_t* monotone;  // may be null
   uint32_t seed;
 };
 
@@ -44,19 +41,21 @@ struct TreeOutput {
   uint16_t* leaf;
 };
 
-// Carves the buffer that XLA lends for one call. Pages that a tree does not reach are never touched.
+// Carves up one call's scratch memory. Pages that a tree does not reach are never touched.
 template <int S>
 struct Workspace {
   static constexpr int kMostParts = 256;
 
-  Workspace(uintptr_t base, int64_t n_rows, int64_t n_columns, int64_t max_leaves, bool by_column) : end(base) {
-    Take(cells, n_rows);
-    Take(rows, n_rows + kAhead);
-    Take(spare, n_rows);
+  Workspace(uintptr_t base, const Problem& problem) : end(base) {
+    Take(cells, problem.n_rows);
+    Take(rows, problem.n_rows + kAhead);
+    Take(spare, problem.n_rows);
     Take(parts, kMostParts * kStrip);
-    Take(histograms, max_leaves * n_columns);
-    Take(compact, by_column ? n_rows * MostCompactColumns(n_columns) : 0);
+    Take(histograms, problem.max_leaves * problem.n_columns);
+    Take(compact, problem.columns ? problem.n_rows * MostCompactColumns(problem.n_columns) : 0);
   }
+
+  static size_t Bytes(const Problem& problem) { return Workspace(0, problem).end + 64; }
 
   template <class T>
   void Take(T*& pointer, int64_t count) {
@@ -99,12 +98,12 @@ class Grower {
         partition_(problem.n_rows, team.size(), space.rows, space.spare) {}
 
   void Grow() {
-    const int n_splits = problem_.max_leaves - 1;
+    const int n_splits = problem_.n_leaves - 1;
     std::fill_n(out_.children, 2 * n_splits, ~0);
     std::fill_n(out_.column, n_splits, 0);
     std::fill_n(out_.left_bins, n_splits * kBins / 8, 0);
     std::fill_n(out_.gain, n_splits, 0);
-    std::fill_n(out_.count, problem_.max_leaves, 0);
+    std::fill_n(out_.count, problem_.n_leaves, 0);
     PlantRoot();
     SampleColumns();
     if (!columns_.empty() && CanSplit(leaves_[0])) {
@@ -131,18 +130,24 @@ class Grower {
     const Settings& settings = problem_.settings;
     const float per_row = static_cast<float>(root.total.of[H]) / std::max(root.total.of[N], 1);
     gain_unit_ = rows.gain_unit;
-    rules_ = {settings.reg_lambda * per_row, settings.category_smoothing * per_row, settings.category_penalty * rows.noise,
-              static_cast<int32_t>(std::fmin(std::fmax(settings.min_samples_leaf, 1), 1 << 30)),
-              std::any_of(in_.monotone, in_.monotone + problem_.n_columns, [](int32_t sign) { return sign; })};
+    rules_.lambda = settings["reg_lambda"] * per_row;
+    rules_.category_smoothing = kCategorySmoothing * per_row;
+    rules_.level_cost = settings["category_penalty"] * rows.noise;
+    rules_.min_rows = std::fmin(std::fmax(settings["min_samples_leaf"], 1), 1 << 30);
+    rules_.bounded = in_.monotone && std::any_of(in_.monotone, in_.monotone + problem_.n_columns, [](int32_t sign) { return sign; });
   }
+
+  int Direction(int column) const { return in_.monotone ? in_.monotone[column] : 0; }
+  bool IsCategorical(int column) const { return problem_.categorical && problem_.categorical[column]; }
 
   void SampleColumns() {
     for (int c = 0; c < problem_.n_columns; ++c) {
       if (problem_.n_bins[c] > 1) columns_.push_back(c);
     }
-    Sample(columns_, problem_.settings.colsample_bytree, Hash(~in_.seed, 0), [](int32_t c) { return c; });
+    Sample(columns_, problem_.settings["colsample_bytree"], Hash(~in_.seed, 0), [](int32_t c) { return c; });
     for (int c : columns_) widths_.push_back(std::min<int64_t>(CeilDiv(problem_.n_bins[c], 8) * 8, kBins));
-    for (int c : columns_) combs_.push_back(CombMask(problem_.n_bins[c], problem_.settings.max_cuts));
+    const float max_cuts = problem_.settings["max_cuts"];
+    for (int c : columns_) combs_.push_back(CombMask(problem_.n_bins[c], max_cuts));
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
   }
 
@@ -168,7 +173,7 @@ class Grower {
       for (int g = 0; g < problem_.n_groups; ++g) permitted |= leaf.groups[g] && InGroup(g, columns_[i]);
       if (permitted) open.push_back(i);
     }
-    Sample(open, problem_.settings.colsample_bynode, Hash(leaf.seed, 0), [&](int32_t i) { return columns_[i]; });
+    Sample(open, problem_.settings["colsample_bynode"], Hash(leaf.seed, 0), [&](int32_t i) { return columns_[i]; });
     return open;
   }
 
@@ -225,7 +230,7 @@ class Grower {
     right.seed = Hash(left.seed, 2);
     left.seed = Hash(left.seed, 1);
     for (int g = 0; g < problem_.n_groups; ++g) right.groups[g] = left.groups[g] &= InGroup(g, split.column);
-    if (const int direction = in_.monotone[split.column]) {
+    if (const int direction = Direction(split.column)) {
       auto value = [&](const Leaf& leaf) { return parent.Value(leaf.total.of[0], leaf.total.of[H] + rules_.lambda); };
       (direction > 0 ? left : right).upper = (direction > 0 ? right : left).lower = (value(left) + value(right)) / 2;
     }
@@ -358,8 +363,8 @@ class Grower {
     SplitFinder<S> finder(rules_, leaf.total, leaf.lower, leaf.upper);
     for (auto at = std::lower_bound(leaf.open.begin(), leaf.open.end(), begin); at != leaf.open.end() && *at < end; ++at) {
       const int i = *at, column = columns_[i];
-      if (problem_.categorical[column]) finder.TryCategorical(column, Histogram(index)[i], widths_[i]);
-      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], in_.monotone[column], {combs_[i], Hash(~leaf.seed, column)});
+      if (IsCategorical(column)) finder.TryCategorical(column, Histogram(index)[i], widths_[i]);
+      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], Direction(column), {combs_[i], Hash(~leaf.seed, column)});
     }
     return finder.best;
   }

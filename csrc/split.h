@@ -5,6 +5,8 @@
 
 namespace jaxboost {
 
+constexpr float kCategorySmoothing = 10;
+
 // One tree's settings, in fixed-point units.
 struct SplitRules {
   float lambda, category_smoothing, level_cost;

@@ -2,6 +2,7 @@
 #include <numeric>
 #include <vector>
 
+#include "guard.h"
 #include "team.h"
 
 namespace ffi = xla::ffi;
@@ -12,11 +13,14 @@ namespace {
 // Neighbouring rows add to different copies of a leaf's sum, so that they need not wait for each other.
 constexpr int kCopies = 4;
 
+// Without `leaves`, every row is in leaf 0.
 template <class T>
-void SumPiece(const T* values, const uint16_t* leaf, int64_t n, int n_leaves, double* out) {
+void SumPiece(const T* values, const uint16_t* leaves, int64_t n, int n_leaves, double* out) {
   constexpr int kChunk = 256;
+  static constexpr uint16_t kAllInFirst[kChunk] = {};
   std::vector<double> sums(kCopies * (n_leaves + 1));  // the extra leaf takes any number that is out of range
-  for (int64_t first = 0; first < n; first += kChunk, values += kChunk, leaf += kChunk) {
+  for (int64_t first = 0; first < n; first += kChunk, values += kChunk) {
+    const uint16_t* leaf = leaves ? leaves + first : kAllInFirst;
     const int size = std::min<int64_t>(kChunk, n - first);
     uint32_t slot[kChunk], differs = 0;
     double wide[kChunk];
@@ -39,42 +43,63 @@ void SumPiece(const T* values, const uint16_t* leaf, int64_t n, int n_leaves, do
   for (int l = 0; l < n_leaves; ++l) out[l] = std::accumulate(&sums[l * kCopies], &sums[(l + 1) * kCopies], 0.0);
 }
 
+// One row of an input array, and where its sums go.
 template <class T>
-void SumAll(Team& team, const T* values, const uint16_t* leaf, int64_t n_channels, int64_t n_trees, int64_t n,
-            int n_leaves, T* out) {
-  const int64_t piece = std::max(16384, 16 * n_leaves), n_pieces = CeilDiv(n, piece);
+struct Channel {
+  const T* values;
+  const uint16_t* leaf;
+  T* sums;
+};
+
+template <class T>
+void SumAll(Team& team, const std::vector<Channel<T>>& channels, int64_t n, int n_leaves) {
+  const int64_t piece = std::max(16384, 16 * n_leaves), n_pieces = CeilDiv(n, piece), n_channels = channels.size();
   std::vector<double> partial(n_channels * n_pieces * n_leaves);
   // Waking a thread for one loop costs more than joining a running team does.
   team.For(n_channels * n_pieces, n_channels * n / 16, [&](int64_t task) {
-    const int64_t channel = task / n_pieces, first = task % n_pieces * piece;
-    SumPiece(values + channel * n + first, leaf + channel % n_trees * n + first, std::min(piece, n - first), n_leaves,
+    const Channel<T>& channel = channels[task / n_pieces];
+    const int64_t first = task % n_pieces * piece;
+    SumPiece(channel.values + first, channel.leaf ? channel.leaf + first : nullptr, std::min(piece, n - first), n_leaves,
              &partial[task * n_leaves]);
   });
-  for (int64_t channel = 0; channel < n_channels; ++channel) {
+  for (int64_t c = 0; c < n_channels; ++c) {
     for (int l = 0; l < n_leaves; ++l) {
       double sum = 0;
-      for (int64_t p = 0; p < n_pieces; ++p) sum += partial[(channel * n_pieces + p) * n_leaves + l];
-      out[channel * n_leaves + l] = sum;
+      for (int64_t p = 0; p < n_pieces; ++p) sum += partial[(c * n_pieces + p) * n_leaves + l];
+      channels[c].sums[l] = sum;
     }
   }
 }
 
-ffi::Error LeafSums(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::BufferR2<ffi::U16> leaf,
-                    ffi::Result<ffi::AnyBuffer> sums) {
-  const auto in = values.dimensions(), out = sums->dimensions();
+template <ffi::DataType Type>
+void SumArrays(Team& team, const ffi::BufferR2<ffi::U16>& leaf, const ffi::RemainingArgs& arrays,
+               const ffi::RemainingRets& results) {
+  using Array = ffi::BufferR2<Type>;
   const int64_t n_trees = leaf.dimensions()[0], n = leaf.dimensions()[1];
-  const ffi::DataType type = values.element_type();
-  if (in.size() != 2 || out.size() != 2 || in[1] != n || out[0] != in[0] || out[1] > 65536 || n_trees < 1 ||
-      sums->element_type() != type || (type != ffi::F32 && type != ffi::F64)) {
-    return ffi::Error::InvalidArgument("jaxboost_leaf_sums: the arrays' shapes or types do not agree");
+  const int64_t n_leaves = Checked(results.get<Array>(0))->dimensions()[1];
+  std::vector<Channel<ffi::NativeType<Type>>> channels;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const Array values = Checked(arrays.get<Array>(i)), sums = *Checked(results.get<Array>(i));
+    const auto in = values.dimensions(), out = sums.dimensions();
+    if (in[1] != n || out[0] != in[0] || out[1] != n_leaves || n_leaves > 65536) {
+      throw std::invalid_argument("jaxboost_leaf_sums: the arrays' shapes do not agree");
+    }
+    for (int64_t c = 0; c < in[0]; ++c) {
+      const uint16_t* own_leaf = n_trees ? leaf.typed_data() + c % n_trees * n : nullptr;
+      channels.push_back({values.typed_data() + c * n, own_leaf, sums.typed_data() + c * n_leaves});
+    }
   }
-  Team team(pool);
-  if (type == ffi::F32) {
-    SumAll(team, values.typed_data<float>(), leaf.typed_data(), in[0], n_trees, n, out[1], sums->typed_data<float>());
-  } else {
-    SumAll(team, values.typed_data<double>(), leaf.typed_data(), in[0], n_trees, n, out[1], sums->typed_data<double>());
-  }
-  return ffi::Error::Success();
+  SumAll(team, channels, n, n_leaves);
+}
+
+// Sums each of `arrays`, (channels, rows), by `leaf`, (trees, rows). With no trees, every row is in leaf 0.
+ffi::Error LeafSums(ffi::ThreadPool pool, ffi::BufferR2<ffi::U16> leaf, ffi::RemainingArgs arrays,
+                    ffi::RemainingRets results) {
+  return ErrorOf([&] {
+    Team team(pool);
+    const bool wide = Checked(arrays.get<ffi::AnyBuffer>(0)).element_type() == ffi::F64;
+    (wide ? SumArrays<ffi::F64> : SumArrays<ffi::F32>)(team, leaf, arrays, results);
+  });
 }
 
 }  // namespace
@@ -83,4 +108,4 @@ ffi::Error LeafSums(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::BufferR2<f
 JB_EXPORT XLA_FFI_Error* jaxboost_leaf_sums(XLA_FFI_CallFrame*);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxboost_leaf_sums, jaxboost::LeafSums,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>().Arg<ffi::BufferR2<ffi::U16>>().Ret<ffi::AnyBuffer>());
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::U16>>().RemainingArgs().RemainingRets());

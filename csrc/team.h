@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <thread>
 
@@ -25,6 +26,7 @@ class Team {
   int size() const { return size_; }
 
   // Calls task(0) ... task(count - 1). `cost` is the whole loop's, roughly in nanoseconds.
+  // The first exception that a task throws, on any thread, is thrown here once no task is running.
   template <class Task>
   void For(int64_t count, int64_t cost, const Task& task) {
     auto run = [](const void* erased, int64_t index) {
@@ -44,6 +46,7 @@ class Team {
     for (int missing = wanted - board.helpers; missing > 0; --missing) Recruit();
     while (board.RunOne()) {}
     for (int spins = 0; board.unfinished > 0; ++spins) Idle(spins);
+    if (board.failed.exchange(false)) std::rethrow_exception(board.failure);
   }
 
  private:
@@ -56,13 +59,18 @@ class Team {
     int64_t count = 0;
     std::atomic<int64_t> unclaimed{0}, unfinished{0};
     std::atomic<int> helpers{0};
-    std::atomic<bool> closed{false};
+    std::atomic<bool> closed{false}, failed{false};
+    std::exception_ptr failure;
 
     // The plain fields are read only after a claim, and do not change until that task has finished.
     bool RunOne() {
       for (int64_t left = unclaimed; left > 0;) {
         if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
-        run(task, count - left);
+        try {
+          run(task, count - left);
+        } catch (...) {
+          if (!failed.exchange(true)) failure = std::current_exception();
+        }
         --unfinished;
         return true;
       }
@@ -73,8 +81,7 @@ class Team {
   static void Idle(int spins) { spins < kSpinsBeforeYield ? Pause() : std::this_thread::yield(); }
 
   void Recruit() {
-    ++board_->helpers;
-    pool_.Schedule([board = board_, caller = std::this_thread::get_id()] {
+    auto help = [board = board_, caller = std::this_thread::get_id()] {
       if (std::this_thread::get_id() != caller) {
         for (int spins = 0; spins < kSpinsBeforeLeaving && !board->closed; ++spins) {
           if (board->RunOne()) spins = 0;
@@ -82,7 +89,13 @@ class Team {
         }
       }
       --board->helpers;
-    });
+    };
+    ++board_->helpers;
+    try {
+      pool_.Schedule(std::move(help));
+    } catch (const std::bad_alloc&) {  // other helpers may be at work, so the loop must go on without this one
+      --board_->helpers;
+    }
   }
 
   xla::ffi::ThreadPool pool_;

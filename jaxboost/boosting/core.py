@@ -197,7 +197,7 @@ def _set_up(data: Dataset, readable: Dataset, loss: Any, config: Config, metrics
     )
     objective, hooks = bind(loss, data.rows, n_outputs, chosen), bind_hooks(loss, data, n_outputs)
     screen_loss(loss, data.rows, n_outputs)
-    plan = make_plan(config, data, n_outputs)
+    plan = make_plan(config, data, n_outputs, chosen)
     return Setup(objective, hooks, scorers, plan, jax.tree.structure(loss), tuple(metrics), n_outputs, data.layout)
 
 

@@ -16,11 +16,11 @@ from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.binner import Binner
 from jaxboost.data.dataset import FIRST_EVAL, Dataset
 from jaxboost.data.features import LEVELS_PER_COLUMN
+from jaxboost.kernels import Kernels
 from jaxboost.kernels.interface import GrowSettings, TreeShape
 from jaxboost.objective.solvers import Solver, get_solver
 
 _COLUMNS_AT_ONCE = 4
-_CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut
 
 
 class Turns(NamedTuple):
@@ -55,20 +55,21 @@ class Plan:
         return self.rate(round) if isinstance(self.rate, Traced) else self.rate
 
 
-def make_plan(config: Config, data: Dataset, n_outputs: int) -> Plan:
+def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -> Plan:
     """Check a completed `config` against the data."""
     binner, dtype = data.binner, data.rows.weight.dtype
     if config.max_bin not in (None, binner.max_bin):
         raise ValueError(
             f"max_bin is {config.max_bin}, but the data is binned with {binner.max_bin}. Give it to Dataset."
         )
+    n_columns = len(data.rows.table.n_bins)
     monotone = _monotone(config.monotone_constraints, binner, n_outputs)
     shared = n_outputs > 1 and config.multi_strategy == "multi_output_tree"
     if shared and monotone is not None:
         raise ValueError('monotone_constraints need multi_strategy="one_output_per_tree".')
 
     def number(name: str, dtype: Any = np.float32) -> Array:
-        value = _CATEGORY_SMOOTHING if name == "category_smoothing" else getattr(config, name)
+        value = getattr(config, name)
         if np.ndim(value):
             raise ValueError(f"{name} must be one number, not {value!r}. To try several, use jax.vmap or a loop.")
         return _array(0 if value is None else value, dtype)
@@ -86,10 +87,10 @@ def make_plan(config: Config, data: Dataset, n_outputs: int) -> Plan:
         subsample=number("subsample"),
         seed=number("random_state", np.uint32),
         grow=GrowSettings(*map(number, GrowSettings._fields)),
-        monotone=None if monotone is None else jnp.asarray(monotone),
-        groups=jnp.asarray(_interaction_groups(config.interaction_constraints, binner)),
-        turns=_turns(binner),
-        shape=_tree_shape(config, len(data.rows.weight), len(binner.source)),
+        monotone=None if monotone is None else jnp.asarray(_padded(monotone, n_columns)),
+        groups=jnp.asarray(_padded(_interaction_groups(config.interaction_constraints, binner), n_columns)),
+        turns=_turns(binner, n_columns),
+        shape=_tree_shape(config, kernels, len(data.rows.weight), len(binner.source)),
         solver=get_solver(config.leaf_solver, config.leaf_steps),
         n_trees=1 if shared else n_outputs,
         n_parts=FIRST_EVAL + len(data.layout.sizes) - 1,
@@ -102,18 +103,28 @@ def _array(value: Any, dtype: Any) -> Any:
     return jnp.asarray(value).astype(dtype) if traced else np.asarray(value, dtype)
 
 
-def _tree_shape(config: Config, n_rows: int, n_columns: int) -> TreeShape:
+def _padded(values: np.ndarray, n_columns: int, fill: int = 0) -> np.ndarray:
+    """Values for the binner's columns, along the last axis, with `fill` for the table's extra columns."""
+    padded = np.full((*values.shape[:-1], n_columns), fill, values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded
+
+
+def _tree_shape(config: Config, kernels: Kernels, n_rows: int, n_columns: int) -> TreeShape:
     depth = int(config.max_depth or limits.MAX_LEAVES)
     leaves = min(int(config.max_leaves or limits.MAX_LEAVES), 2 ** min(depth, limits.MAX_LEVELWISE_DEPTH), n_rows)
     advice = "Lower max_depth or max_leaves."
     limits.require("Leaves times binned columns", leaves * n_columns, limits.MAX_HISTOGRAM_CELLS, advice)
-    return TreeShape(leaves, depth, best_first=config.max_leaves is not None)
+    shape = kernels.tree_shape(leaves, levels=depth if config.max_leaves is None else None)
+    if shape.n_leaves * n_columns > limits.MAX_HISTOGRAM_CELLS:  # no memory to spare for sharing code
+        return TreeShape(leaves, shape.levels)
+    return shape
 
 
-def _turns(binner: Binner) -> Turns | None:
+def _turns(binner: Binner, n_columns: int) -> Turns | None:
     span = np.bincount(binner.source)[binner.source].astype(np.int32)
     place = (binner.first_level // LEVELS_PER_COLUMN).astype(np.int32)
-    return Turns(place, span) if span.max() > _COLUMNS_AT_ONCE else None
+    return Turns(_padded(place, n_columns), _padded(span, n_columns, 1)) if span.max() > _COLUMNS_AT_ONCE else None
 
 
 def _monotone(given: Any, binner: Binner, n_outputs: int) -> np.ndarray | None:

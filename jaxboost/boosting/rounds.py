@@ -124,7 +124,7 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     curvature, trusted = _curvature(problem, objective, raw, gradient, round)
     trees, leaf = _grow(problem, gradient, curvature, objective.weight > 0, round)
 
-    gradients, curvatures = (kernels.leaf_sums(each, leaf, plan.shape.max_leaves) for each in (gradient, curvature))
+    gradients, curvatures = (kernels.leaf_sums(each, leaf, plan.shape.n_leaves) for each in (gradient, curvature))
     ridge = plan.reg_lambda * curvatures.sum(1, keepdims=True) / jnp.maximum(trees.count[0].sum(), 1)
     leaves = Leaves(objective, raw, leaf, gradients, curvatures, ridge, trusted, carry.reach, plan.rate_at(round))
     values = jnp.where(jnp.isfinite(gradients).all(), plan.solver(leaves), 0)

@@ -1,5 +1,6 @@
 """The arrays that a round reads, and how they are put together on the devices."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,13 @@ from jaxboost.data.parts import Part, Values
 from jaxboost.data.survey import within
 from jaxboost.kernels import host
 from jaxboost.kernels.interface import Table
+from jaxboost.kernels.memory import release_scratch
 from jaxboost.parallel.placement import deal_rows, place
 from jaxboost.parallel.processes import Processes
 
 TRAIN, HELD_OUT, FIRST_EVAL = 0, 1, 2  # the parts that a row can be in
 _CELLS_AT_ONCE = 2**22
+_MOST_CELLS_PADDED = 2**22  # past this, extra columns cost more than the compiling that they save
 
 
 class Rows(NamedTuple):
@@ -42,10 +45,17 @@ class Rows(NamedTuple):
         return jnp.where(self.part == TRAIN, self.weight, 0)
 
 
+def padded_width(n_rows: int, n_columns: int) -> int:
+    """A small table's column count, rounded up to one of a few so that similar tables share compiled code."""
+    step = max(8, 2 ** n_columns.bit_length() // 16)
+    width = -(-n_columns // step) * step
+    return width if n_rows * width <= _MOST_CELLS_PADDED else n_columns
+
+
 def binned_table(
     parts: Sequence[Part], binner: Binner, kept: np.ndarray | None, size: int, mesh: Mesh | None, by_column: bool
 ) -> Table:
-    """Bin the parts' features, of the training rows only those `kept`, and pad them to `size` rows.
+    """Bin the parts' features, of the training rows only those `kept`, and pad them to `size` rows and `padded_width`.
 
     Without `by_column`, the table has no column-major copy.
     """
@@ -54,18 +64,23 @@ def binned_table(
     room, first = int(counts[:, processes.rank].sum()), int(counts[0, : processes.rank].sum())
     if kept is not None:
         counts[0] = np.diff(np.searchsorted(kept, np.cumsum([0, *counts[0]])))
+    n_columns = len(binner.source)
+    width = padded_width(size, n_columns)
     with processes.together():
-        own = host.aligned_empty((max(room, size if processes.size == 1 else 0), len(binner.source)), np.uint8)
+        own = host.aligned_empty((max(room, size if processes.size == 1 else 0), width), np.uint8)
+        own[:, n_columns:] = 0
         end = _bin_part(parts[0], binner, own, kept, first)
         for part in parts[1:]:
             end += _bin_part(part, binner, own[end:])
     seen = np.concatenate(processes.share(_extremes(own[: counts[0, processes.rank]])))
-    n_bins = place(np.where(seen.min(0) < seen.max(0), binner.n_bins, 1).astype(np.int32), mesh, None)
-    categorical = place(binner.categorical, mesh, None) if binner.categorical.any() else None
+    varies, extra = seen.min(0) < seen.max(0), (0, width - n_columns)
+    n_bins = place(np.where(varies, np.pad(binner.n_bins, extra), 1).astype(np.int32), mesh, None)
+    categorical = place(np.pad(binner.categorical, extra), mesh, None) if binner.categorical.any() else None
 
     own[end:size] = 0
     bins = place(own[:size], mesh) if mesh is None or processes.size == 1 else deal_rows(own, counts, size, mesh)
-    columns: Any = None
+    weakref.finalize(bins, release_scratch)  # what growth keeps between rounds is sized for this table
+    columns = None
     if by_column:
         on_host = processes.size == 1 and all(device.platform == "cpu" for device in bins.devices())
         columns = place(host.transposed(own[:size]), mesh, 1) if on_host else bins.T
@@ -76,7 +91,8 @@ def _bin_part(part: Part, binner: Binner, out: np.ndarray, kept: np.ndarray | No
     """Bin this process's rows, the `first` of all onward, into the start of `out`. Returns how many were kept."""
     end = 0
     for table in part.tables():
-        bins = binner.transform(table, out[end : end + table.n_rows])
+        bins = out[end : end + table.n_rows]
+        binner.transform(table, bins[:, : len(binner.source)])
         end += table.n_rows if kept is None else _move_up(bins, within(kept, first, table.n_rows))
         first += table.n_rows
     return end

@@ -99,9 +99,9 @@ def check_derivatives(kernels: Kernels, n_rows: int) -> None:
     assert_array_equal(gradient(values, leaf), np.take_along_axis(weights, leaf, axis=1))
 
 
-def growth_for(data: Dataset, gradient: np.ndarray, config: Config) -> tuple[Growth, TreeShape]:
+def growth_for(kernels: Kernels, data: Dataset, gradient: np.ndarray, config: Config) -> tuple[Growth, TreeShape]:
     """What `grow` needs for one tree on `gradient`, with every tenth row left out."""
-    plan = make_plan(defaults.complete(config, data.n_rows, len(data.binner.features), 1), data, 1)
+    plan = make_plan(defaults.complete(config, data.n_rows, len(data.binner.features), 1), data, 1, kernels)
     size = len(data.rows.weight)
     active = (np.arange(size) < data.n_rows) & (np.arange(size) % 10 > 0)
     padded = np.where(active, np.resize(gradient, size), 0).astype(np.float32)
@@ -117,7 +117,7 @@ def _check_trees(kernels: Kernels, n_rows: int, **settings: Any) -> None:
     X[rng.random(n_rows) < 0.1, 1] = np.nan
     data = Dataset(X, gradient, categorical_features=[5])
     config = Config(min_samples_leaf=5, colsample_bynode=0.7, **settings)
-    problem = data.rows.table, *growth_for(data, gradient, config)
+    problem = data.rows.table, *growth_for(Kernels(), data, gradient, config)
     (tree, leaf), (expected, expected_leaf) = (_grow(each, *problem) for each in (kernels, Kernels()))
     assert np.count_nonzero(expected.count) > 8, "the reference grew next to nothing"
     for name in "children", "column", "left_bins", "count":

@@ -64,8 +64,8 @@ def _median_time(function: Callable[..., Any], *arguments: Any) -> float:
 def time_stages(kernels: Kernels, task: Task) -> dict[str, float]:
     """Each kernel on its own, sized as for a tree's deepest level, then one whole tree."""
     data, rng = Dataset(task.X, task.y), np.random.default_rng(0)
-    growth, shape = growth_for(data, 0.5 - task.y, Config(max_depth=task.depth, max_leaves=None))
-    table, n_leaves, n_rows = data.rows.table, shape.max_leaves, len(growth.active)
+    growth, shape = growth_for(kernels, data, 0.5 - task.y, Config(max_depth=task.depth, max_leaves=None))
+    table, n_leaves, n_rows = data.rows.table, shape.n_leaves, len(growth.active)
     table = table._replace(columns=table.bins.T if table.columns is None else table.columns)
     leaf = rng.integers(0, n_leaves, (1, n_rows), np.uint16)
     stages = {}

@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxboost.kernels.interface import Growth, Structure, Table, TreeShape
 from jaxboost.kernels.native import library
 from jaxboost.kernels.xla import Kernels
 
-_PAGE = 4096
+_LEAST_ROOM = 256  # leaves; room that is not used costs the native grower nothing
 
 
 @functools.cache
@@ -25,55 +27,80 @@ def _registered() -> ctypes.CDLL:
     return loaded
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _leaf_sums(values: Array, leaf: Array, n_leaves: int) -> Array:
+def _native_sums(arrays: Sequence[Array], leaf: Array | np.ndarray, n_leaves: int) -> tuple[Array, ...]:
     _registered()
-    sums = ShapeDtypeStruct((len(values), n_leaves), values.dtype)
-    return jax.ffi.ffi_call("jaxboost_leaf_sums", sums, vmap_method="sequential")(values, leaf)
+    sums = [ShapeDtypeStruct((len(values), n_leaves), values.dtype) for values in arrays]
+    return tuple(jax.ffi.ffi_call("jaxboost_leaf_sums", sums, vmap_method="sequential")(leaf, *arrays))
+
+
+_leaf_sums = jax.custom_jvp(_native_sums, nondiff_argnums=(2,))
+_Operands = tuple[tuple[Array, ...], Array]
 
 
 @_leaf_sums.defjvp
-def _leaf_sums_jvp(n_leaves: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _leaf_sums(*primals, n_leaves), Kernels().leaf_sums(tangents[0], primals[1], n_leaves)
+def _leaf_sums_jvp(n_leaves: int, primals: _Operands, tangents: _Operands) -> tuple[tuple[Array, ...], ...]:
+    arrays, leaf = primals
+    return _leaf_sums(arrays, leaf, n_leaves), Kernels().leaf_sums_of_each(tangents[0], leaf, n_leaves)
+
+
+@jax.custom_jvp
+def _row_sums(values: Array) -> Array:
+    n_rows = values.shape[-1]
+    no_trees = np.zeros((0, n_rows), np.uint16)
+    (sums,) = _native_sums([values.reshape(-1, n_rows)], no_trees, 1)
+    return sums.reshape(values.shape[:-1])
+
+
+@_row_sums.defjvp
+def _row_sums_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _row_sums(*primals), tangents[0].sum(-1)
+
+
+def _or_empty(array: Array | None, ndim: int, dtype: type) -> Array | np.ndarray:
+    """An absent array is passed as an empty constant, for which XLA compiles nothing."""
+    return np.zeros((0,) * ndim, dtype) if array is None else array
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
+    def tree_shape(self, max_leaves: int, levels: int | None) -> TreeShape:
+        return super().tree_shape(max(max_leaves, _LEAST_ROOM), None)
+
     def grow(self, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array]:
-        n_trees, n_gradients, n_rows = growth.gradient.shape
-        n_columns, n_leaves, by_column = len(table.n_bins), shape.max_leaves, table.columns is not None
-        scratch = _registered().jaxboost_workspace_bytes(n_rows, n_columns, n_leaves, n_gradients, by_column)
+        """One custom call and no other operation. Its working memory is kept until `memory.release_scratch`."""
+        _registered()
+        n_trees, _, n_rows = growth.gradient.shape
+        n_splits = shape.n_leaves - 1
         results = [
-            ShapeDtypeStruct((n_trees, n_leaves - 1, 2), jnp.int32),
-            ShapeDtypeStruct((n_trees, n_leaves - 1), jnp.int32),
-            ShapeDtypeStruct((n_trees, n_leaves - 1, 32), jnp.uint8),
-            ShapeDtypeStruct((n_trees, n_leaves - 1), jnp.float32),
-            ShapeDtypeStruct((n_trees, n_leaves), jnp.int32),
+            ShapeDtypeStruct((n_trees, n_splits, 2), jnp.int32),
+            ShapeDtypeStruct((n_trees, n_splits), jnp.int32),
+            ShapeDtypeStruct((n_trees, n_splits, 32), jnp.uint8),
+            ShapeDtypeStruct((n_trees, n_splits), jnp.float32),
+            ShapeDtypeStruct((n_trees, shape.n_leaves), jnp.int32),
             ShapeDtypeStruct((n_trees, n_rows), jnp.uint16),
-            ShapeDtypeStruct((scratch // _PAGE + 1, _PAGE), jnp.uint8),
         ]
-        *structure, leaf, _ = jax.ffi.ffi_call("jaxboost_grow", results, vmap_method="sequential")(
+        *structure, leaf = jax.ffi.ffi_call("jaxboost_grow", results, vmap_method="sequential")(
             table.bins,
-            jnp.zeros((0, 0), jnp.uint8) if table.columns is None else table.columns,
+            _or_empty(table.columns, 2, np.uint8),
             growth.gradient,
             growth.curvature,
             growth.active,
             table.n_bins,
-            jnp.zeros(n_columns, bool) if table.categorical is None else table.categorical,
-            jnp.zeros((n_trees, n_columns), jnp.int32) if growth.monotone is None else growth.monotone,
+            _or_empty(table.categorical, 1, bool),
+            _or_empty(growth.monotone, 2, np.int32),
             growth.groups,
-            jnp.stack(growth.settings),
             growth.seeds,
-            max_depth=shape.max_depth,
-            best_first=shape.best_first,
+            *growth.settings,
+            setting_names=" ".join(growth.settings._fields),
         )
         return Structure(*structure), leaf
 
     def leaf_sums(self, values: Array, leaf: Array, n_leaves: int) -> Array:
-        return _leaf_sums(values, leaf, n_leaves)
+        return _leaf_sums((values,), leaf, n_leaves)[0]
+
+    def leaf_sums_of_each(self, arrays: Sequence[Array], leaf: Array, n_leaves: int) -> tuple[Array, ...]:
+        return _leaf_sums(tuple(arrays), leaf, n_leaves)
 
     def row_sums(self, values: Array) -> Array:
-        # XLA's own sum rounds differently with the thread count and the padding.
-        flat = values.reshape(-1, values.shape[-1])
-        return _leaf_sums(flat, jnp.zeros((1, flat.shape[1]), jnp.uint16), 1).reshape(values.shape[:-1])
+        return _row_sums(values)  # XLA's own sum rounds differently with the thread count and the padding

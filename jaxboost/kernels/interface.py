@@ -4,7 +4,7 @@ Per-row arrays keep rows on their last axis, where vector instructions want them
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -14,10 +14,13 @@ MISSING_BIN = 0
 
 
 class Table(NamedTuple):
-    """Binned features. Histograms read whole rows and partitioning reads one column, so both layouts are kept."""
+    """Binned features. Histograms read whole rows and partitioning reads one column, so both layouts are kept.
+
+    There may be more columns than the binner has. The extra ones hold zeros and cannot split.
+    """
 
     bins: Array  # (rows, columns) uint8
-    columns: Any  # (columns, rows) uint8, or None to save memory on a CPU
+    columns: Array | None  # (columns, rows) uint8, or None to save memory on a CPU
     n_bins: Array  # (columns,) int32; 1 for a column that cannot split
     categorical: Array | None  # (columns,) bool
 
@@ -36,13 +39,14 @@ class Structure(NamedTuple):
 
 
 class GrowSettings(NamedTuple):
-    """Scalars that may change without recompiling."""
+    """Float32 scalars that may change without recompiling: the fields of `Config` with these names, and 0 for None."""
 
+    max_leaves: Array  # 0 grows level by level, and any other limit best first
+    max_depth: Array  # 0 for no limit
     reg_lambda: Array
     min_samples_leaf: Array
     colsample_bytree: Array
     colsample_bynode: Array
-    category_smoothing: Array
     category_penalty: Array
     max_cuts: Array
 
@@ -62,6 +66,7 @@ class Growth(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class TreeShape:
-    max_leaves: int
-    max_depth: int
-    best_first: bool
+    """What growth is compiled for. The limits that a tree must keep to are in `GrowSettings`."""
+
+    n_leaves: int  # L, the room for leaves
+    levels: int | None = None  # tells the XLA grower to go level by level, this deep; without it, it goes best first

@@ -16,8 +16,15 @@ _ADVICE = (
 )
 
 
+def release_scratch() -> int:
+    """Free the memory that the native grower keeps from one tree to the next. Returns its size in bytes."""
+    native = library()
+    return native.jaxboost_release_scratch() if native else 0
+
+
 def release_freed_memory() -> None:
     """Shrink the process by what it has freed. Compiling a fit leaves about 200 MiB of that."""
+    release_scratch()
     if native := library():
         native.jaxboost_trim()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 _FOREST = [_POINTER, _INT, _INT, _POINTER, _POINTER, _POINTER, _INT, _INT]
 _SIGNATURES = {
-    "jaxboost_workspace_bytes": (_INT, [_INT] * 5),
+    "jaxboost_release_scratch": (_INT, []),
     "jaxboost_trim": (None, []),
     "jaxboost_bin": (None, [_POINTER, *[_INT] * 5, _POINTER, _POINTER, _INT]),
     "jaxboost_transpose": (None, [_POINTER, _INT, _INT, _POINTER, _INT]),

@@ -1,5 +1,6 @@
 """The plain-XLA kernels, which run on any device and which every other version is tested against."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -14,6 +15,10 @@ from jaxboost.kernels.routing import goes_left
 @dataclass(frozen=True)
 class Kernels:
     """The reference kernels. A subclass overrides what its device does better."""
+
+    def tree_shape(self, max_leaves: int, levels: int | None) -> TreeShape:
+        """A shape that holds `max_leaves` and that nearby sizes share. `levels` is the depth of level-wise trees."""
+        return TreeShape(max(2, 1 << (max_leaves - 1).bit_length()), levels)
 
     def grow(self, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array] | None:
         """Whole trees in one call, or None to have `trees.grow` build them from `histogram` and `partition`."""
@@ -44,6 +49,10 @@ class Kernels:
         index = jnp.tile(index, (n_channels // len(leaf), 1))
         sums = jax.vmap(lambda v, i: jax.ops.segment_sum(v, i, n_leaves * n_copies))(values, index)
         return sums.reshape(n_channels, n_leaves, n_copies).sum(2)
+
+    def leaf_sums_of_each(self, arrays: Sequence[Array], leaf: Array, n_leaves: int) -> tuple[Array, ...]:
+        """`leaf_sums` of several arrays of one dtype, which some devices do in one call."""
+        return tuple(self.leaf_sums(values, leaf, n_leaves) for values in arrays)
 
     def leaf_values(self, values: Array, leaf: Array) -> Array:
         """Look up `values` (K, L) for each row by `leaf` (K or 1, rows), giving (K, rows)."""

@@ -65,7 +65,7 @@ def enqueue(queue: Queue, node: Array, gain: Array, real: Array) -> Queue:
     )
 
 
-def candidates(queue: Queue, node: Array, ready: Array, n_splits: int, width: int) -> tuple[Array, Array]:
+def candidates(queue: Queue, node: Array, ready: Array, n_splits: Array, width: int) -> tuple[Array, Array]:
     """The `width` earliest of the `ready` leaves, whose nodes are `node`, and whether to split each.
 
     A node's place can only get later, so one past the first `n_splits` is out for good. The earliest leaf is sure to
@@ -77,9 +77,9 @@ def candidates(queue: Queue, node: Array, ready: Array, n_splits: int, width: in
     return leaf, (-negated < n_splits) & (jnp.arange(width) <= spare)
 
 
-def prune(queue: Queue, draft: Structure, n_leaves: int) -> tuple[Structure, Array]:
-    """The tree of the draft's first `n_leaves` - 1 places, and the leaf of it that each of the draft's falls in."""
-    n_splits, divided = n_leaves - 1, queue.split_node
+def prune(queue: Queue, draft: Structure, n_splits: Array, n_leaves: int) -> tuple[Structure, Array]:
+    """The draft's first `n_splits` places as a tree with room for `n_leaves`, and where each draft leaf goes."""
+    divided = queue.split_node
     place = jnp.where(divided >= 0, queue.place[divided], _UNBORN)
     kept, split = place < n_splits, jnp.arange(len(divided), dtype=jnp.int32)
     split_of = jnp.zeros_like(queue.place).at[jnp.where(divided < 0, _UNBORN, divided)].set(split, mode="drop")
@@ -98,7 +98,8 @@ def prune(queue: Queue, draft: Structure, n_leaves: int) -> tuple[Structure, Arr
     children = jnp.where(inner, queue.place[sides], ~leaf[draft_leaf(sides)])
 
     def placed(values: Array, fill: int = 0) -> Array:
-        return jnp.full((n_splits, *values.shape[1:]), fill, values.dtype).at[place].set(values, mode="drop")
+        unused = jnp.full((n_leaves - 1, *values.shape[1:]), fill, values.dtype)
+        return unused.at[jnp.where(kept, place, _UNBORN)].set(values, mode="drop")
 
     count = jnp.zeros(n_leaves, jnp.int32).at[leaf].add(draft.count)
     tree = Structure(placed(children, ~0), placed(draft.column), placed(draft.left_bins), placed(draft.gain), count)

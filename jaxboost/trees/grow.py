@@ -15,7 +15,7 @@ from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
 from jaxboost.limits import MAX_LEAVES
 from jaxboost.trees import best_first
-from jaxboost.trees.split import Rules, Split, best_split, bounded_value, comb_masks
+from jaxboost.trees.split import CATEGORY_SMOOTHING, Rules, Split, best_split, bounded_value, comb_masks
 from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
 
 _WIDEST_STEP = 128  # leaves that are split at once
@@ -68,6 +68,11 @@ def _sample(candidates: Array, share: Array, seed: Array) -> Array:
     return candidates & (rank <= jnp.maximum(1, jnp.floor(share * candidates.sum().astype(share.dtype) + 0.5)))
 
 
+def _limit(setting: Array, most: int) -> Array:
+    """A setting for which 0 means no limit, as an integer up to `most`."""
+    return jnp.where(setting >= 1, jnp.minimum(setting, most), most).astype(jnp.int32)
+
+
 def _put(arrays: T, index: Array, values: T) -> T:
     return jax.tree.map(lambda array, value: array.at[index].set(value, mode="drop"), arrays, values)
 
@@ -81,15 +86,17 @@ class _Grower:
 
     def __init__(self, kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> None:
         self.kernels, self.table, self.growth, self.shape = kernels, table, growth, shape
-        self.size, self.width = shape.max_leaves, min(shape.max_leaves // 2, _WIDEST_STEP)
-        if shape.best_first:  # a draft, with room for splits that will be pruned
+        self.max_splits = _limit(growth.settings.max_leaves, shape.n_leaves) - 1
+        self.max_depth = _limit(growth.settings.max_depth, MAX_LEAVES)
+        self.size, self.width = shape.n_leaves, min(shape.n_leaves // 2, _WIDEST_STEP)
+        if shape.levels is None:  # a draft, with room for splits that will be pruned
             self.size, self.width = min(2 * self.size, MAX_LEAVES), min(self.width, max(self.size // 8, 4), 64)
         self.statistics = quantize(kernels, growth.gradient, growth.curvature, growth.active, growth.seeds)
         total, settings = self.statistics.total.astype(jnp.float32), growth.settings
         per_row = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
         self.rules = Rules(
             settings.reg_lambda * per_row,
-            settings.category_smoothing * per_row,
+            CATEGORY_SMOOTHING * per_row,
             settings.category_penalty * self.statistics.noise,
             jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
             comb_masks(table.n_bins, settings.max_cuts),
@@ -99,19 +106,19 @@ class _Grower:
         self.columns = _sample(table.n_bins > 1, settings.colsample_bytree, hash_bits(~growth.seeds, 0))
 
     def grow(self) -> tuple[Structure, Array]:
-        progress = self._grow_best_first() if self.shape.best_first else self._grow_levels()
+        progress = self._grow_best_first() if self.shape.levels is None else self._grow_levels(self.shape.levels)
         tree, leaf = progress.structure._replace(count=progress.leaves.total[:, COUNT]), progress.leaf
         if progress.queue is None:
             return tree, leaf
-        tree, final = best_first.prune(progress.queue, tree, self.shape.max_leaves)
+        tree, final = best_first.prune(progress.queue, tree, self.max_splits, self.shape.n_leaves)
         return tree, self._look_up(final, leaf).astype(leaf.dtype)
 
     def _grow_best_first(self) -> _Progress:
         return jax.lax.while_loop(self._unfinished, partial(self._step, width=self.width), self._root())
 
-    def _grow_levels(self) -> _Progress:
+    def _grow_levels(self, depth: int) -> _Progress:
         """Levels that fit in one step are counted out in advance, so that a GPU need not report to the host."""
-        progress, depth = self._root(), self.shape.max_depth
+        progress = self._root()
 
         def levels(progress: _Progress, first: int, end: int) -> _Progress:
             width = min(2 ** max(end - 2, 0), self.width)
@@ -158,11 +165,11 @@ class _Grower:
         histograms = integers((size, len(self.columns), len(total), N_BINS))
         leaf = jnp.zeros_like(self.growth.active, jnp.uint16)
         newborn = jnp.full((2, self.width), size, jnp.int32).at[0, 0].set(0)
-        queue = best_first.empty_queue(size) if self.shape.best_first else None
+        queue = best_first.empty_queue(size) if self.shape.levels is None else None
         return _Progress(structure, jnp.int32(1), leaves, best, histograms, leaf, newborn, queue)
 
     def _can_split(self, leaves: _Leaves) -> Array:
-        return (leaves.depth < self.shape.max_depth) & (leaves.total[..., COUNT] // 2 >= self.rules.min_rows)
+        return (leaves.depth < self.max_depth) & (leaves.total[..., COUNT] // 2 >= self.rules.min_rows)
 
     def _search(self, progress: _Progress, width: int) -> _Progress:
         """Find the best splits of the newborn leaves, of which there are at most `width` pairs."""
@@ -195,8 +202,8 @@ class _Grower:
         """The leaves to split next, padded with L: the most promising, or those of the shallowest level."""
         size, ready = self.size, progress.best.gain > 0
         if progress.queue is not None:
-            n_splits = self.shape.max_leaves - 1
-            chosen, real = best_first.candidates(progress.queue, progress.leaves.node, ready, n_splits, self.width)
+            node = progress.leaves.node
+            chosen, real = best_first.candidates(progress.queue, node, ready, self.max_splits, self.width)
             return jnp.where(real, chosen, size)
         depth = progress.leaves.depth
         ready &= depth == jnp.where(ready, depth, size).min()

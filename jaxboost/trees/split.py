@@ -14,6 +14,7 @@ from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import MISSING_BIN, N_BINS
 from jaxboost.trees.statistics import COUNT, CURVATURE
 
+CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut
 _BUCKETS = 64
 
 

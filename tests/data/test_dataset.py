@@ -35,7 +35,7 @@ def test_only_columns_that_vary_in_the_training_rows_can_split():
     table = np.zeros((70_000, 3))
     table[69_998, 0], table[1, 1] = 1, np.nan
     data = jb.Dataset(table, table[:, 0], eval_set=(np.full((1, 3), np.nan), [0.0]))
-    assert list(np.asarray(data.rows.table.n_bins) > 1) == [True, True, False]
+    assert list(np.flatnonzero(np.asarray(data.rows.table.n_bins) > 1)) == [0, 1]
 
 
 @pytest.mark.parametrize("weighted", [False, True])

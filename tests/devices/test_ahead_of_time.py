@@ -1,4 +1,4 @@
-"""The whole round at 10M x 28, for accelerators that are not here. The CUDA tests need NVIDIA's packages."""
+"""The whole round at 10M x 32, for accelerators that are not here. The CUDA tests need NVIDIA's packages."""
 
 import dataclasses
 import importlib.util
@@ -19,7 +19,7 @@ from jaxboost.kernels.host import padded_size
 from jaxboost.kernels.memory import program_bytes, readable
 from jaxboost.parallel.sharded import ROWS, ShardedKernels
 
-N_ROWS, N_COLUMNS = padded_size(10_000_000), 28
+N_ROWS, N_COLUMNS = padded_size(10_000_000), 32
 LEVEL_WISE, BEST_FIRST = Config(max_depth=8, max_leaves=None), Config(max_depth=None, max_leaves=128)
 H100 = """
     platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
@@ -45,7 +45,10 @@ def traced_round(kernels, config, devices=None, n_rows=N_ROWS):
     """A round that is set up on a few rows, and traced for `n_rows` on `devices`."""
     rng = np.random.default_rng(0)
     data = Dataset(rng.normal(size=(700, N_COLUMNS)), rng.integers(0, 2, 700).astype(np.float32))
-    setup, few = boosting.set_up(data, logistic, config.replace(n_estimators=10), {}), len(data.rows.weight)
+    setup, few = (
+        boosting.set_up(data, logistic, config.replace(n_estimators=10, kernels="xla"), {}),
+        len(data.rows.weight),
+    )
     carry = jax.eval_shape(rounds.begin, setup.on(data))[1]
     mesh = devices and Mesh(np.array(devices), (ROWS,))
     kernels = ShardedKernels(kernels, mesh) if devices and len(devices) > 1 else kernels
@@ -122,7 +125,7 @@ def test_a_round_compiles_for_h100s_in_little_memory(name, config, hosts, each, 
     kernels = cuda.for_device(devices[0]) if name == "cuda" else GpuKernels()
     compiled = traced_round(kernels, config, devices, n_rows).lower().compile()
     print(f"{name}, {n_rows:,} rows: {readable(program_bytes(compiled))} on each of {len(devices)}")
-    assert program_bytes(compiled) < 160 * n_rows / len(devices)  # the bins alone are 56 bytes a row
+    assert program_bytes(compiled) < 160 * n_rows / len(devices)  # the bins alone are 64 bytes a row
     text = compiled.as_text()
     assert (cuda.LAUNCH in text) == (name == "cuda")
     assert not re.search("all-gather|all-to-all|collective-permute", text)  # only sums cross between devices

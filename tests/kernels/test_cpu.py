@@ -15,7 +15,7 @@ from jaxboost.trees.grow import grow
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native kernels run on CPUs")
 grow_compiled = jax.jit(grow)
-PLAIN = GrowSettings(0, 1, 1, 1, 10, 0, 256)
+PLAIN = GrowSettings(65536, 0, 0, 1, 1, 1, 0, 256)
 
 
 def problem(seed, n_rows=3000, n_gradients=1, settings=PLAIN, monotone=False, groups=0, n_columns=7):
@@ -42,18 +42,18 @@ def problem(seed, n_rows=3000, n_gradients=1, settings=PLAIN, monotone=False, gr
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"),
+    ("shape", "limits", "options"),
     [
-        (TreeShape(16, 4, False), {}),
-        (TreeShape(12, 5, True), {"monotone": True, "groups": 3}),
-        (TreeShape(8, 3, False), {"n_gradients": 3, "n_rows": 40_000, "n_columns": 37}),
+        (TreeShape(16, 4), {"max_leaves": 0, "max_depth": 4}, {}),
+        (TreeShape(16), {"max_leaves": 12, "max_depth": 5}, {"monotone": True, "groups": 3}),
+        (TreeShape(8, 3), {"max_leaves": 0, "max_depth": 3}, {"n_gradients": 3, "n_rows": 40_000, "n_columns": 37}),
     ],
 )
-def test_native_and_xla_grow_the_same_trees(shape, options):
+def test_native_and_xla_grow_the_same_trees(shape, limits, options):
     for seed, settings in enumerate(
-        [PLAIN._replace(min_samples_leaf=15), GrowSettings(5, 30, 0.7, 0.6, 10, 1, 16)] * 3
+        [PLAIN._replace(min_samples_leaf=15), GrowSettings(0, 0, 5, 30, 0.7, 0.6, 1, 16)] * 3
     ):
-        table, growth = problem(seed, settings=settings, **options)
+        table, growth = problem(seed, settings=settings._replace(**limits), **options)
         (ours, our_leaf), (twin, twin_leaf) = (
             grow_compiled(k, table, growth, shape) for k in (CpuKernels(), Kernels())
         )
@@ -77,7 +77,7 @@ def test_the_root_split_is_the_best_of_all(seed):
     cuts = [
         (column <= cut) & (keep | (column > 0)) for column in bins.T for cut in range(256) for keep in (True, False)
     ]
-    tree, leaf = grow_compiled(CpuKernels(), table, growth, TreeShape(2, 1, False))
+    tree, leaf = grow_compiled(CpuKernels(), table, growth, TreeShape(2))
     assert gain(np.asarray(leaf)[0][growth.active] == 0) == pytest.approx(max(map(gain, cuts)), rel=1e-3)
     assert tree.gain[0, 0] == pytest.approx(max(map(gain, cuts)), rel=2e-3)
 
@@ -93,7 +93,7 @@ def test_packed_cells_never_overflow(outlier):
     growth = problem(0)[1]._replace(
         gradient=gradient[None, None], curvature=np.ones((1, n_rows), np.float32), active=np.ones(n_rows, bool)
     )
-    tree, _ = grow_compiled(CpuKernels(), table, growth._replace(groups=np.zeros((0, 2), bool)), TreeShape(2, 1, False))
+    tree, _ = grow_compiled(CpuKernels(), table, growth._replace(groups=np.zeros((0, 2), bool)), TreeShape(2))
     left, right = gradient[:100_000].sum(dtype=float), gradient[100_000:].sum(dtype=float)
     assert tree.count.tolist() == [[100_000, 50_000]]
     assert tree.gain[0, 0] == pytest.approx(left**2 / 1e5 + right**2 / 5e4 - (left + right) ** 2 / 1.5e5, rel=1e-3)
@@ -102,7 +102,7 @@ def test_packed_cells_never_overflow(outlier):
 def test_every_row_is_labelled_with_the_leaf_it_is_routed_to():
     table, growth = problem(1, n_rows=70_000)
     for layout in (table, table._replace(columns=None)):
-        tree, leaf = grow_compiled(CpuKernels(), layout, growth, TreeShape(200, 1000, True))
+        tree, leaf = grow_compiled(CpuKernels(), layout, growth, TreeShape(200))
         np.testing.assert_array_equal(leaf[0], routing.route(table.bins, *(a[0] for a in tree[:3])))
         np.testing.assert_array_equal(tree.count[0], np.bincount(leaf[0][growth.active]))
 
@@ -112,8 +112,7 @@ def test_a_compact_copy_of_sampled_columns_changes_no_tree(share):
     """The copy is made from the column-major table, so without that the same columns are counted in place."""
     table, growth = problem(2, n_rows=9013, n_columns=90, settings=PLAIN._replace(colsample_bytree=share))
     compact, in_place = (
-        grow_compiled(CpuKernels(), layout, growth, TreeShape(32, 5, False))
-        for layout in (table, table._replace(columns=None))
+        grow_compiled(CpuKernels(), layout, growth, TreeShape(32)) for layout in (table, table._replace(columns=None))
     )
     assert np.count_nonzero(compact[0].count) > 20
     jax.tree.map(np.testing.assert_array_equal, compact, in_place)
@@ -129,16 +128,14 @@ def test_nonsense_statistics_and_settings_give_a_valid_tree(bad):
         {"gradient": growth.gradient * 0 + bad},
         {"settings": nonsense},
     ):
-        tree, leaf = grow_compiled(CpuKernels(), table, growth._replace(**changed), TreeShape(16, 4, False))
+        tree, leaf = grow_compiled(CpuKernels(), table, growth._replace(**changed), TreeShape(16))
         np.testing.assert_array_equal(leaf[0], routing.route(table.bins, *(a[0] for a in tree[:3])))
 
 
 def test_mismatched_shapes_are_refused():
     table, growth = problem(0)
     with pytest.raises(Exception, match="shapes do not agree"):
-        jax.block_until_ready(
-            CpuKernels().grow(table, growth._replace(active=growth.active[1:]), TreeShape(4, 2, False))
-        )
+        jax.block_until_ready(CpuKernels().grow(table, growth._replace(active=growth.active[1:]), TreeShape(4)))
 
 
 @pytest.mark.parametrize("kernels", [CpuKernels(), Kernels()])
@@ -150,6 +147,24 @@ def test_leaf_sums(kernels):
     np.testing.assert_allclose(kernels.leaf_sums(values, leaf, 9), expected, rtol=1e-5)
     slopes = jax.grad(lambda v: (kernels.leaf_sums(v, leaf, 9) * jnp.arange(9.0)[None]).sum())(values)
     np.testing.assert_array_equal(slopes, np.tile(leaf, (2, 1)))
+
+
+def test_several_arrays_are_summed_in_one_call():
+    random = np.random.default_rng(0)
+    arrays = [random.random((n_channels, 20_001), np.float32) for n_channels in (2, 4)]
+    leaf = random.integers(0, 9, (2, 20_001), np.uint16)
+    sums = jax.jit(lambda arrays: CpuKernels().leaf_sums_of_each(arrays, leaf, 9))
+    for found, values in zip(sums(arrays), arrays, strict=True):
+        np.testing.assert_allclose(found, [np.bincount(leaf[c % 2], row) for c, row in enumerate(values)], rtol=1e-6)
+    assert sums.lower(arrays).as_text().count("custom_call") == 1
+
+
+def test_growth_is_one_operation():
+    """Each other one would be a kernel for XLA to compile."""
+    table, growth = problem(0)
+    bare = table._replace(columns=None, categorical=None)
+    text = grow_compiled.lower(CpuKernels(), bare, growth, TreeShape(256)).compile().as_text()
+    assert "fusion" not in text and text.count("custom-call(") == 1
 
 
 def test_sums_do_not_stall_in_float32():
@@ -172,9 +187,7 @@ def test_binning_matches_searchsorted(dtype):
 @pytest.mark.parametrize("n_leaves", [2, 128, 129])
 def test_prediction_matches_xla(n_leaves):
     table, _ = problem(0)
-    grown = [
-        grow_compiled(CpuKernels(), table, problem(seed)[1], TreeShape(n_leaves, 99, True))[0] for seed in range(3)
-    ]
+    grown = [grow_compiled(CpuKernels(), table, problem(seed)[1], TreeShape(n_leaves))[0] for seed in range(3)]
     trees = jax.tree.map(lambda *each: np.stack(each), *grown)
     values = np.random.default_rng(0).normal(size=(3, 2, n_leaves)).astype(np.float32)
     scores, leaves = routing.sum_trees(table.bins, *trees[:3], values), routing.find_leaves(table.bins, *trees[:3])

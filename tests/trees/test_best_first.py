@@ -9,8 +9,8 @@ from jaxboost.trees import best_first
 
 N_LEAVES, WIDTH = 12, 4
 enqueue = jax.jit(best_first.enqueue)
-candidates = jax.jit(best_first.candidates, static_argnums=(3, 4))
-prune = jax.jit(best_first.prune, static_argnums=2)
+candidates = jax.jit(best_first.candidates, static_argnums=4)
+prune = jax.jit(best_first.prune, static_argnums=3)
 
 
 def one_at_a_time(gain):
@@ -65,7 +65,9 @@ def test_the_pruned_draft_is_the_best_first_tree(kind, size):
         splits, leaves = one_at_a_time(gain)
         queue, draft_splits, draft_leaves, n_passes = draft(gain, size)
         labels, count = np.arange(size - 1, dtype=np.int32), np.int32(np.arange(size) < len(draft_leaves))
-        tree, leaf = jax.device_get(prune(queue, Structure(None, labels, labels, labels, count), N_LEAVES))
+        tree, leaf = jax.device_get(
+            prune(queue, Structure(None, labels, labels, labels, count), N_LEAVES - 1, N_LEAVES)
+        )
 
         assert [draft_splits[label] for label in tree.column[: len(splits)]] == splits
         number = {path: i for i, path in enumerate(splits)} | {path: ~i for i, path in enumerate(leaves)}

@@ -1,0 +1,56 @@
+// Working memory that outlives a call, so that the next tree finds its pages already mapped.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <new>
+
+namespace jaxboost {
+
+// Borrows a kept block, or allocates one. It takes no lock, so calls may overlap and a fork may come at any time.
+class Scratch {
+ public:
+  explicit Scratch(size_t n_bytes) {
+    for (auto& slot : kept_) {
+      if ((block_ = slot.exchange(nullptr))) break;
+    }
+    if (block_ && block_->n_bytes >= n_bytes) return;
+    std::free(block_);
+    block_ = static_cast<Block*>(std::malloc(sizeof(Block) + n_bytes));
+    if (!block_) throw std::bad_alloc();
+    block_->n_bytes = n_bytes;
+  }
+
+  Scratch(const Scratch&) = delete;
+
+  ~Scratch() {
+    for (auto& slot : kept_) {
+      if (Block* empty = nullptr; slot.compare_exchange_strong(empty, block_)) return;
+    }
+    std::free(block_);
+  }
+
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(block_ + 1); }
+
+  // Frees the blocks that no call is using, and returns their size.
+  static int64_t Release() {
+    int64_t freed = 0;
+    for (auto& slot : kept_) {
+      Block* block = slot.exchange(nullptr);
+      if (block) freed += block->n_bytes;
+      std::free(block);
+    }
+    return freed;
+  }
+
+ private:
+  struct Block {
+    size_t n_bytes;  // that follow
+  };
+
+  inline static std::atomic<Block*> kept_[64] = {};  // one for each call that has run at the same time
+  Block* block_ = nullptr;
+};
+
+}  // namespace jaxboost
