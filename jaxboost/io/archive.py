@@ -1,5 +1,7 @@
 """The container of jaxboost's files: a zip of one JSON header and plain arrays, with no pickle."""
 
+import glob
+import hashlib
 import io
 import json
 import math
@@ -24,7 +26,7 @@ def write_archive(path: str | os.PathLike[str], header: dict[str, Any], arrays: 
     size = len(text) + sum(array.nbytes + 128 for array in arrays.values())
     limits.require("Bytes in the file", size, limits.MAX_MODEL_BYTES)
     target = Path(path).resolve()
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f"{_partial_prefix(target)}.{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "xb") as file:
             with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -42,6 +44,19 @@ def write_archive(path: str | os.PathLike[str], header: dict[str, Any], arrays: 
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_unfinished_writes(path: Path) -> None:
+    """Delete the temporary files that `write_archive` left for `path` when it was killed."""
+    target = path.resolve()
+    for partial in target.parent.glob(f"{glob.escape(_partial_prefix(target))}.{'?' * 16}.partial"):
+        partial.unlink()
+
+
+def _partial_prefix(target: Path) -> str:
+    """How the names of a file's temporary copies begin: short enough for a file system, and unlike another file's."""
+    name = target.name
+    return f".{name}" if len(name) <= 50 else f".{name[:40]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
 
 
 def read_archive(path: str | os.PathLike[str], kind: str, version: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,6 +1,5 @@
 """Keeping a fit's progress in files, from which it goes on to the same model."""
 
-import glob
 import math
 import os
 import time
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.io.archive import read_archive, write_archive
+from jaxboost.io.archive import read_archive, remove_unfinished_writes, write_archive
 from jaxboost.parallel.processes import Processes
 from jaxboost.training.run import Run
 
@@ -59,7 +58,7 @@ class Checkpoint:
             self._paths[0].parent.mkdir(parents=True, exist_ok=True)
             found = {saved.position: saved for saved in map(self._read, filter(Path.exists, self._paths))}
             for own in self._paths:
-                _remove_unfinished_writes(own)
+                remove_unfinished_writes(own)
         held = processes.share(set(found))
         self._saved = found[max(common)] if (common := set.intersection(*held)) else None
         self.choice: Choice | None = None
@@ -106,12 +105,6 @@ class Checkpoint:
         self._paths.reverse()
         ended = time.monotonic()
         self._next_save = ended + max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (ended - began))
-
-
-def _remove_unfinished_writes(path: Path) -> None:
-    """Delete the temporary files that `write_archive` leaves when it is killed."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 16}.partial"):
-        partial.unlink()
 
 
 def _under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxboost as jb
+from jaxboost.parallel.processes import Processes
 from jaxboost.training import checkpoint, loop
 from jaxboost.training.monitor import Interrupted
 from jaxboost.training.run import Run
@@ -47,6 +48,9 @@ def test_a_fit_resumes_to_the_same_model_from_any_save(valid, saves, tmp_path):
         assert [save[:2] for save in saves[:1]] not in ([save[:2]] for save in all_saves[: index + 1])
 
 
+LONG_NAME = "fit[" + "o" * 200 + "]"
+
+
 def killed_while_writing(folder):
     replace, saves = os.replace, []
 
@@ -58,16 +62,31 @@ def killed_while_writing(folder):
 
     os.replace, checkpoint.Checkpoint.due, loop.MOST_ROUNDS_AT_ONCE = replace_or_die, True, 1
     yield "started", True
-    fit_robust(valid=VALID, checkpoint=folder / "saved" / "fit")
+    fit_robust(valid=VALID, checkpoint=folder / "saved" / LONG_NAME)
 
 
 def test_another_process_resumes_a_fit_that_was_killed_while_writing(tmp_path):
     cluster.launch(killed_while_writing, tmp_path, devices=[1], killed=0)
-    path, seen = tmp_path / "saved" / "fit", []
+    path, seen = tmp_path / "saved" / LONG_NAME, []
     model = fit_robust(valid=VALID, checkpoint=path, callbacks=[lambda progress: seen.append(progress.round)])
     assert seen[0] == 3
     cases.assert_same_model(cases.summary(model), cases.summary(fit_robust(valid=VALID)), 1e-4)
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("stem", ["fit", LONG_NAME])
+def test_only_a_file_s_own_unfinished_writes_are_removed(stem, tmp_path, monkeypatch):
+    ours, theirs, link = tmp_path / f"{stem}.a", tmp_path / f"{stem}.b", tmp_path / "link"
+    link.symlink_to(ours)
+    with monkeypatch.context() as killed:
+        killed.setattr(os, "replace", lambda *paths: None)
+        killed.setattr(type(ours), "unlink", lambda *path, **options: None)
+        checkpoint.write_archive(theirs, {}, {})
+        others = set(tmp_path.iterdir())
+        checkpoint.write_archive(link, {}, {})
+    assert set(tmp_path.iterdir()) > others
+    checkpoint.Checkpoint(link, {}, Processes.of(None))
+    assert set(tmp_path.iterdir()) == others
 
 
 class Steeper(cases.Centred):
