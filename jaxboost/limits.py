@@ -15,3 +15,11 @@ def require(what: str, size: int, limit: int, advice: str = "") -> None:
     """Raise a ValueError if `size` is past `limit`."""
     if size > limit:
         raise ValueError(f"{what}: {size:,} is past the limit of {limit:,}. {advice}".strip())
+
+
+def leaves_in_a_tree(max_leaves: int | None, max_depth: int | None, n_rows: int, n_columns: int) -> int:
+    """The most leaves that a tree can have. Raises a ValueError if their histograms would be past the limit."""
+    depth = min(max_depth or MAX_LEVELWISE_DEPTH, MAX_LEVELWISE_DEPTH)
+    leaves = min(int(max_leaves or MAX_LEAVES), 2 ** int(depth), n_rows)
+    require("Leaves times binned columns", leaves * n_columns, MAX_HISTOGRAM_CELLS, "Lower max_depth or max_leaves.")
+    return leaves

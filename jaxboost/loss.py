@@ -109,6 +109,9 @@ class Loss:
         return changed
 
 
+LossLike = Loss | Callable[..., Any]  # what users may give as a loss or a metric
+
+
 class GroupLoss(Loss):
     """A loss on one group of rows, such as a query's documents. Fit it with `group=`."""
 

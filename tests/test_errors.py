@@ -72,6 +72,13 @@ def test_bad_input_is_named(changes, message):
         jb.fit(**{"X": X, "y": Y} | changes)
 
 
+@pytest.mark.parametrize("call", [jb.fit, jb.cross_validate])
+def test_too_many_leaves_for_the_columns_are_refused_before_binning(call, monkeypatch):
+    monkeypatch.setattr(jb.Dataset, "__init__", None)
+    with pytest.raises(ValueError, match="Leaves times binned columns: 16,384,000"):
+        call(np.broadcast_to(0.0, (5000, 4000)), np.zeros(5000), max_depth=12)
+
+
 def test_a_loss_that_is_not_finite_names_the_round_and_the_user_s_row():
     y, weight = {"y": np.where(AT_ROW_7, np.nan, Y)}, np.arange(60) > 2
     with pytest.raises(ValueError, match=r"loss is not finite in round 1, in 1 rows such as row 7"):

@@ -112,9 +112,7 @@ def _padded(values: np.ndarray, n_columns: int, fill: int = 0) -> np.ndarray:
 
 def _tree_shape(config: Config, kernels: Kernels, n_rows: int, n_columns: int) -> TreeShape:
     depth = int(config.max_depth or limits.MAX_LEAVES)
-    leaves = min(int(config.max_leaves or limits.MAX_LEAVES), 2 ** min(depth, limits.MAX_LEVELWISE_DEPTH), n_rows)
-    advice = "Lower max_depth or max_leaves."
-    limits.require("Leaves times binned columns", leaves * n_columns, limits.MAX_HISTOGRAM_CELLS, advice)
+    leaves = limits.leaves_in_a_tree(config.max_leaves, depth, n_rows, n_columns)  # type: ignore[arg-type]
     shape = kernels.tree_shape(leaves, levels=depth if config.max_leaves is None else None)
     if shape.n_leaves * n_columns > limits.MAX_HISTOGRAM_CELLS:  # no memory to spare for sharing code
         return TreeShape(leaves, shape.levels)

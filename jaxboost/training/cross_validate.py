@@ -1,7 +1,7 @@
 """Cross-validation, which also chooses the number of rounds."""
 
-import numbers
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,29 @@ import numpy as np
 
 from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.boosting.core import precision_of, set_up
+from jaxboost.boosting.signatures import passes_on
 from jaxboost.data.dataset import HELD_OUT, Dataset
 from jaxboost.kernels import host
+from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.training.bounds import with_bounds
-from jaxboost.training.fit import default_loss, metric_suffix, named_metrics, patience, settings_used
+from jaxboost.training.fit import (
+    Metrics,
+    as_dataset,
+    check_options,
+    default_loss,
+    fit,
+    metric_suffix,
+    named_metrics,
+    patience,
+    refuse_oversized_trees,
+    settings_used,
+)
+from jaxboost.training.folds import Fold, Folds, kept_rows, n_given_rows, read_folds
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import ProgressBar
 from jaxboost.training.run import Run
-from jaxboost.training.stopping import MOST_ROUNDS, EarlyStopping, assign_folds, class_labels
+from jaxboost.training.stopping import MOST_ROUNDS, EarlyStopping
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +67,19 @@ class CrossValidation:
         return f"CrossValidation({len(self.models)} folds, {self.n_rounds} rounds, loss {self.loss:.5g} ± {spread:.2g})"
 
 
+@passes_on(fit, SETTINGS)
 def cross_validate(
     X: Any,
-    y: Any,
-    loss: Any = None,
+    y: Any = None,
+    loss: LossLike | None = None,
     *,
-    folds: Any = 5,
+    folds: Folds = 5,
     stratify: Any = "auto",
     sample_weight: Any = None,
     offset: Any = None,
     group: Any = None,
     categorical_features: Sequence[int | str] = (),
-    metrics: Any = None,
+    metrics: Metrics | None = None,
     early_stopping_rounds: int | None = None,
     stop_on: str | None = None,
     verbose: bool | int | None = None,
@@ -75,21 +90,10 @@ def cross_validate(
     The rows are binned and the round is compiled once for all folds. Bins do not depend on the target.
 
     Args:
-        X: As for `fit`, as is every argument but `folds` and `stratify`.
-        y: An array or any pytree of per-row arrays.
-        loss: The loss.
-        folds: A number of random folds, which keep each `group` whole; or a scikit-learn splitter; or pairs of
-            (training rows, held-out rows); or each row's fold label.
-        stratify: Labels to spread evenly over random folds. "auto" takes `y` if it looks like classes.
-        sample_weight: Relative weights.
-        offset: Added to the scores.
-        group: Each row's group label.
-        categorical_features: Numeric columns that hold category codes.
-        metrics: More functions to record.
-        early_stopping_rounds: How long to wait for an improvement.
-        stop_on: The metric to choose the round count by, in place of the loss.
-        verbose: Whether to show a progress bar.
-        **settings: Any of `Config`'s. An integer `n_estimators` is the most rounds.
+        folds: A number of random folds, which keep each `group` whole; a scikit-learn splitter; a list of pairs
+            (training rows, held-out rows), as positions or masks; or each row's fold label.
+        stratify: Labels to spread evenly over random folds, or to give a splitter as its `y`. True takes `y`, and
+            "auto" does if it looks like classes.
 
     Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
@@ -97,80 +101,39 @@ def cross_validate(
         >>> result.history["held_out"].shape, result.raw.shape
         ((3, 30), (200,))
     """
-    refuse_unknown(settings, [*SETTINGS, *cross_validate.__kwdefaults__])  # type: ignore[misc]
-    config = Config(**settings)
-    if config.n_estimators == 0 or (early_stopping_rounds is not None and early_stopping_rounds < 1):
-        raise ValueError("n_estimators and early_stopping_rounds must be at least 1.")
-    binning = {"max_bin": config.max_bin or 255, "categorical_features": categorical_features}
-    data = Dataset(X, y, sample_weight=sample_weight, offset=offset, group=group, **binning)  # type: ignore[arg-type]
+    refuse_unknown(settings, inspect.signature(cross_validate).parameters)
+    check_options(early_stopping_rounds, verbose)
+    config, loss, metrics = Config(**settings), default_loss(loss), named_metrics(metrics)
+    if config.n_estimators == 0:
+        raise ValueError("To cross-validate, n_estimators must be at least 1.")
+    if isinstance(X, Dataset) and X.processes.size > 1:
+        raise ValueError("cross_validate needs a Dataset that one process holds. Across several, use fit(folds=...).")
+    refuse_oversized_trees(X, None, config)
+    about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group}
+    data = as_dataset(X, y, config, categorical_features, None, about_rows, drop_weightless=False)
+
     with precision_of(data):
-        setup = set_up(data, default_loss(loss), config, named_metrics(metrics))
-        masks = list(_masks(data, folds, stratify, int(setup.plan.seed)))
-        runs = [Run(setup, _fold(data, *pair)) for pair in masks]
-        n_rounds = int(config.n_estimators) if is_number(config.n_estimators) else MOST_ROUNDS
-        stopping = EarlyStopping(
-            early_stopping_rounds or (n_rounds if is_number(config.n_estimators) else patience(setup))
-        )
-        train(
-            runs,
-            n_rounds,
-            ProgressBar(verbose, "cross-validating", None),
-            stopping,
-            "held_out" + metric_suffix(setup, stop_on),
-        )
+        setup = set_up(data, loss, config, metrics)
+        watched = "held_out" + metric_suffix(setup, stop_on)
+        splits = read_folds(folds, data, int(setup.plan.seed), stratify)
+        runs = [Run(setup, split.of(data)) for split in splits]
+        if is_number(config.n_estimators):
+            most_rounds = wait = int(config.n_estimators)
+        else:
+            most_rounds, wait = MOST_ROUNDS, patience(setup)
+        stopping = EarlyStopping(early_stopping_rounds or wait)
+        train(runs, most_rounds, ProgressBar(verbose, "cross-validating", None), stopping, watched)
     best = stopping.chosen_rounds()
     models = [with_bounds(run.model(best), run.problem, run.data) for run in runs]
     losses = np.stack([run.losses[: len(stopping.curve)] for run in runs])
     history = setup.history(losses, setup.parts | {"held_out": HELD_OUT})
-    raw = _out_of_fold(data, models, [held for _, held in masks])
+    raw = _out_of_fold(data, models, splits)
     return CrossValidation(best, history, raw, models, settings_used(config, data, models[0]))
 
 
-def _masks(data: Dataset, folds: Any, stratify: Any, seed: int) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-    """Each fold's training rows and held-out rows."""
-    n_rows, rows = data.n_rows, data.rows
-    group = None if rows.group is None else np.asarray(rows.group)[:n_rows]
-    strata = class_labels(data) if isinstance(stratify, str) and stratify == "auto" else stratify
-    if strata is True:
-        strata = np.asarray(rows.y)[:n_rows]
-    elif strata is False or strata is None:
-        strata = None
-    elif np.shape(strata := np.asarray(strata)) != (n_rows,):
-        raise ValueError(f'stratify must be "auto", True, False, or one label for each of the {n_rows:,} rows.')
-
-    if isinstance(folds, numbers.Integral):
-        most = n_rows if group is None else group.max() + 1
-        if not 2 <= int(folds) <= most:
-            raise ValueError(f"folds must be from 2 to {most:,}, the number of rows or groups, not {folds}.")
-        folds = assign_folds(n_rows, int(folds), seed, group, strata)
-    elif hasattr(folds, "get_n_splits"):
-        folds = folds.split(np.empty((n_rows, 0)), strata, group)
-    folds = list(folds)
-    if len(folds) == n_rows and np.isscalar(folds[0]):
-        labels = np.asarray(folds)
-        folds = [(labels != label, labels == label) for label in np.unique(labels)]
-    if not folds or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in folds):
-        raise ValueError("folds must be a number, a splitter, (training, held-out) pairs, or a label for each row.")
-
-    weighted = np.asarray(rows.weight)[:n_rows] > 0
-    for index, pair in enumerate(folds):
-        training, held = np.zeros((2, n_rows), bool)
-        training[np.asarray(pair[0])], held[np.asarray(pair[1])] = True, True
-        if (training & held).any() or not (training & weighted).any() or not (held & weighted).any():
-            raise ValueError(f"Fold {index} must have some training rows and some other, held-out rows.")
-        if group is not None and np.isin(group[held], group[training]).any():
-            raise ValueError(f"Fold {index} has rows of one group on both sides. Use a grouped splitter, or a number.")
-        yield training, held
-
-
-def _fold(data: Dataset, training: np.ndarray, held: np.ndarray) -> Dataset:
-    if not (training | held).all():
-        data = data.replace(sample_weight=np.asarray(data.rows.weight)[: data.n_rows] * (training | held))
-    return data.hold_out(held)
-
-
-def _out_of_fold(data: Dataset, models: list[Model], masks: list[np.ndarray]) -> np.ndarray:
-    """Each row's mean score from the models that held it out."""
+def _out_of_fold(data: Dataset, models: list[Model], splits: list[Fold]) -> np.ndarray:
+    """For each row of the user's X, the mean score from the models that held it out."""
+    masks = [split.held_out for split in splits]
     bins, total = np.asarray(data.rows.table.bins)[: data.n_rows], np.zeros((data.n_rows, models[0].n_outputs))
     for model, held in zip(models, masks, strict=True):
         total[held] += host.Forest(model.trees, model.values).scores(bins[held]).T + model.start
@@ -178,4 +141,6 @@ def _out_of_fold(data: Dataset, models: list[Model], masks: list[np.ndarray]) ->
     raw = total / np.where(times_held > 0, times_held, np.nan)[:, None]
     if data.rows.offset is not None:
         raw += np.asarray(data.rows.offset).T[: data.n_rows]
-    return raw[:, 0] if raw.shape[1] == 1 else raw
+    in_place = np.full((n_given_rows(data), raw.shape[1]), np.nan)
+    in_place[kept_rows(data)] = raw
+    return in_place[:, 0] if raw.shape[1] == 1 else in_place

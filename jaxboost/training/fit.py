@@ -1,5 +1,6 @@
 """From data and a loss to a model, in one call."""
 
+import inspect
 import math
 import numbers
 import os
@@ -9,30 +10,41 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxboost import limits
 from jaxboost.boosting import defaults
 from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.boosting.core import Setup, precision_of, set_up
+from jaxboost.boosting.signatures import passes_on
+from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import Dataset, is_traced
-from jaxboost.loss import as_loss, loss_name
+from jaxboost.data.parts import eval_sets
+from jaxboost.data.targets import read_weight
+from jaxboost.loss import Loss, LossLike, as_loss, loss_name
+from jaxboost.losses import Squared
 from jaxboost.model.model import Model
 from jaxboost.parallel.placement import row_mesh
 from jaxboost.parallel.processes import Processes
+from jaxboost.training.folds import Folds, read_folds
 from jaxboost.training.monitor import Callback
 from jaxboost.training.stages import Schedule, Stages
 from jaxboost.training.stopping import MOST_ROUNDS
 
+Metrics = Mapping[str, LossLike] | Sequence[LossLike]
 
+
+@passes_on(Config, SETTINGS)
 def fit(
     X: Any,
     y: Any = None,
-    loss: Any = None,
+    loss: LossLike | None = None,
     *,
     sample_weight: Any = None,
     offset: Any = None,
     group: Any = None,
-    eval_set: Any = None,
+    eval_set: tuple[Any, ...] | Sequence[tuple[Any, ...]] | None = None,
+    folds: Folds | None = None,
     categorical_features: Sequence[int | str] = (),
-    metrics: Mapping[str, Any] | Sequence[Any] | None = None,
+    metrics: Metrics | None = None,
     early_stopping_rounds: int | None = None,
     stop_on: str | None = None,
     callbacks: Sequence[Callback] = (),
@@ -44,6 +56,9 @@ def fit(
 ) -> Model:
     """Fit boosted trees that minimise `loss`.
 
+    By default the number of rounds is chosen on `eval_set`, or else on held-out rows, after which the model is fitted
+    again on all rows.
+
     Args:
         X: A NumPy or JAX array, a pandas, polars or Arrow frame, a SciPy sparse matrix, or a `Dataset`.
         y: An array or any pytree of arrays, each with one entry for each row.
@@ -52,6 +67,9 @@ def fit(
         offset: Added to the scores, (rows,) or (rows, outputs).
         group: Each row's group label. A `GroupLoss` needs it; held-out splits and sampling keep groups whole.
         eval_set: `(X, y)`, an `EvalSet`, or a list of them. Early stopping follows the last.
+        folds: The held-out rows that choose the number of rounds, in place of random ones: a scikit-learn splitter,
+            such as `TimeSeriesSplit(3)`; a list of pairs (training rows, held-out rows), as positions or masks; each
+            row's fold label; or a number of random folds.
         categorical_features: Names or positions of numeric columns that hold category codes.
         metrics: More functions or `Loss` objects to record in `Model.history`, as a list or by name.
         early_stopping_rounds: Stop after this many rounds without improvement, and keep the best round. With an
@@ -63,8 +81,6 @@ def fit(
             its own rows, and all get the same model.
         checkpoint: A file to keep the fit's progress in. If it is there already, the same call goes on from it.
         verbose: Whether to show a progress bar. By default, long fits do in a terminal or a notebook.
-        **settings: Any of `Config`'s. With `n_estimators="auto"`, the default, the count is chosen on `eval_set`
-            or else on held-out rows, after which the model is fitted again on all rows.
 
     Raises:
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` whose `model` holds the trees so far.
@@ -82,19 +98,23 @@ def fit(
         )
     processes = X.processes if isinstance(X, Dataset) else Processes.of(row_mesh(mesh))
     with processes.together():
-        refuse_unknown(settings, [*SETTINGS, *fit.__kwdefaults__])  # type: ignore[misc]
-        _check_options(early_stopping_rounds, init_model, checkpoint, verbose)
+        refuse_unknown(settings, inspect.signature(fit).parameters)
+        check_options(early_stopping_rounds, verbose, init_model, checkpoint)
         config, loss = _continuing(Config(**settings), init_model), default_loss(loss, init_model)
         metrics, callbacks = named_metrics(metrics), _listed_callbacks(callbacks)
+        if folds is not None:
+            _refuse_idle_folds(X, eval_set, config, early_stopping_rounds)
+        refuse_oversized_trees(X, sample_weight, config, init_model)
     about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set, "mesh": mesh}
-    data = as_dataset(X, y, config, categorical_features, init_model, **about_rows)
+    data = as_dataset(X, y, config, categorical_features, init_model, about_rows, drop_weightless=True)
 
     with precision_of(data), processes.holding_interrupts():
         setup = set_up(data, loss, config, metrics)
         with processes.together():
             _check_outputs(setup, init_model)
             schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
-        stages = Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint)
+        pilot_folds = None if folds is None else read_folds(folds, data, int(setup.plan.seed))
+        stages = Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint, pilot_folds)
         model = stages.fit()
     if defaults.is_auto(config.learning_rate):
         config = config.replace(learning_rate=round(float(np.max(stages.setup.plan.rate)), 6))  # type: ignore[arg-type]
@@ -107,25 +127,59 @@ def settings_used(config: Config, data: Dataset, model: Model) -> dict[str, Any]
     return vars(config) | {"n_estimators": model.n_rounds, "max_bin": model.binner.max_bin}
 
 
-def default_loss(loss: Any, init_model: Model | None = None) -> Any:
+def default_loss(loss: LossLike | None, init_model: Model | None = None) -> Loss:
     """The loss that was given, or else that of the model to continue, or else squared error."""
-    from jaxboost.losses import Squared
+    if loss is not None:
+        return as_loss(loss)
+    return Squared() if init_model is None else init_model.loss
 
-    return as_loss(loss) if loss is not None else init_model.loss if init_model else Squared()
+
+def refuse_oversized_trees(X: Any, sample_weight: Any, config: Config, init_model: Model | None = None) -> None:
+    """Apply the limit on leaves times columns before the work of binning, which can only add columns."""
+    if isinstance(X, Dataset):
+        return
+    if len(getattr(X, "shape", ())) == 2:
+        n_rows, n_columns = X.shape
+    else:
+        table = open_table(X)
+        n_rows, n_columns = table.n_rows, table.n_columns
+    if init_model is not None:
+        n_columns = len(init_model.binner.source)
+    n_cells = n_rows * n_columns
+    if not limits.MAX_HISTOGRAM_CELLS < n_cells <= limits.MAX_CELLS:
+        return  # a tree has no more leaves than rows, and Dataset refuses what has too many cells
+    if (weight := read_weight(sample_weight, n_rows)) is not None:
+        n_rows = np.count_nonzero(weight)
+    config = defaults.complete(config, n_rows, n_columns, config.n_outputs or 1)
+    limits.leaves_in_a_tree(config.max_leaves, config.max_depth, n_rows, n_columns)  # type: ignore[arg-type]
 
 
 def as_dataset(
-    X: Any, y: Any, config: Config, categorical: Sequence[int | str], init_model: Model | None, **about_rows: Any
+    X: Any,
+    y: Any,
+    config: Config,
+    categorical: Sequence[int | str],
+    init_model: Model | None,
+    about_rows: Mapping[str, Any],
+    *,
+    drop_weightless: bool,
 ) -> Dataset:
     """`X` if it is a Dataset that suits the other arguments, or else a new one that is also given `about_rows`."""
     if not isinstance(X, Dataset):
-        binner = init_model.binner if init_model else None
-        binning = {"max_bin": config.max_bin or 255, "categorical_features": categorical, "binner": binner}
-        return Dataset(X, y, **about_rows, **binning, drop_weightless=True)  # type: ignore[arg-type]
+        return Dataset(
+            X,
+            y,
+            **about_rows,
+            max_bin=config.max_bin or 255,
+            categorical_features=categorical,
+            binner=init_model.binner if init_model else None,
+            drop_weightless=drop_weightless,
+        )
     with X.processes.together():
-        if row_mesh(about_rows.pop("mesh", None)) not in (None, X.layout.mesh):
+        if row_mesh(about_rows.get("mesh")) not in (None, X.layout.mesh):
             raise ValueError("X is a Dataset, whose rows are on their devices already. Give the mesh to it.")
-        if y is not None or len(categorical) or any(value is not None for value in about_rows.values()):
+        per_row = [y, *(value for name, value in about_rows.items() if name != "mesh")]
+        if len(categorical) or any(value is not None for value in per_row):
             raise ValueError(
                 "X is a Dataset, which already holds y and everything else about the rows. Give them to it, "
                 "and pass the loss by name, as loss=."
@@ -135,7 +189,7 @@ def as_dataset(
     return X
 
 
-def named_metrics(metrics: Any) -> Mapping[str, Any]:
+def named_metrics(metrics: Any) -> Mapping[str, LossLike]:
     """The argument `metrics` as a mapping from names."""
     if metrics is None or isinstance(metrics, Mapping):
         return {name: as_loss(metric, "metric") for name, metric in (metrics or {}).items()}
@@ -169,7 +223,17 @@ def _schedule(setup: Setup, config: Config, early_stopping_rounds: int | None, s
     return Schedule(int(config.n_estimators), early_stopping_rounds and int(early_stopping_rounds), suffix)
 
 
-def _check_options(early_stopping_rounds: Any, init_model: Any, checkpoint: Any, verbose: Any) -> None:
+def _refuse_idle_folds(X: Any, eval_set: Any, config: Config, early_stopping_rounds: int | None) -> None:
+    if eval_sets(eval_set) or (isinstance(X, Dataset) and len(X.layout.sizes) > 1):
+        raise ValueError("folds has no effect with an eval_set, which chooses the number of rounds. Give only one.")
+    if is_number(config.n_estimators) and early_stopping_rounds is None:
+        raise ValueError("With an integer n_estimators, folds has no effect unless early_stopping_rounds is set.")
+
+
+def check_options(
+    early_stopping_rounds: object, verbose: object, init_model: object = None, checkpoint: object = None
+) -> None:
+    """Refuse values of the wrong kind."""
     rounds = early_stopping_rounds
     if rounds is not None and (isinstance(rounds, bool) or not isinstance(rounds, numbers.Integral) or rounds < 1):
         raise ValueError(f"early_stopping_rounds must be a positive integer or None, not {rounds!r}.")

@@ -17,6 +17,7 @@ from jaxboost.model.model import Model
 from jaxboost.training import fingerprint
 from jaxboost.training.bounds import with_bounds
 from jaxboost.training.checkpoint import Checkpoint, Choice
+from jaxboost.training.folds import Fold
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
 from jaxboost.training.run import Run, scores_of
@@ -46,6 +47,7 @@ class Stages:
     callbacks: Sequence[Callback]
     verbose: bool | int | None
     checkpoint_path: str | os.PathLike[str] | None
+    folds: Sequence[Fold] | None = None  # the user's, for the pilot
 
     def __post_init__(self) -> None:
         self._raw = None if self.earlier is None else scores_of(self.earlier, self.data)
@@ -77,10 +79,10 @@ class Stages:
             most_rounds, patience = defaults.PILOT_ROUNDS, -(-patience // defaults.PILOT_HASTE)
         if checkpoint is not None and checkpoint.choice is not None:
             return checkpoint.choice
-        masks = held_out_rows(self.data.on_host(), int(self.setup.plan.seed))
-        if not masks:
+        splits = self.folds or self._random_folds()
+        if not splits:
             return Choice(min(most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
-        folds = [self._start(self.data.hold_out(mask)) for mask in masks]
+        folds = [self._start(split.of(self.data)) for split in splits]
         self._model_so_far = folds[0].model
         stopping, watched = EarlyStopping(patience), "held_out" + self.schedule.suffix
         bar = ProgressBar(self.verbose, "choosing rounds", None)
@@ -97,6 +99,9 @@ class Stages:
         if self.setup.plan.pacing is not None:
             curves[_PACES] = np.mean([fold.paces[: len(stopping.curve)] for fold in folds], axis=0)
         return Choice(n_rounds, curves)
+
+    def _random_folds(self) -> list[Fold]:
+        return [Fold(~mask, mask) for mask in held_out_rows(self.data.on_host(), int(self.setup.plan.seed))]
 
     def _change_pace(self, factor: float, pacing: Pacing | None) -> None:
         rate = np.asarray(self.setup.plan.rate)
@@ -139,7 +144,7 @@ class Stages:
 
     def _identity(self) -> dict[str, str]:
         earlier = self.earlier and (self.earlier.trees, self.earlier.values, self.earlier.start)
-        return fingerprint.of_setup(self.setup, self.schedule, earlier)
+        return fingerprint.of_setup(self.setup, self.schedule, earlier, self.folds)
 
     def _check_processes_agree(self) -> None:
         if self.data.processes.size > 1:
