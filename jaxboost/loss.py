@@ -3,8 +3,8 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, Self, dataclass_transform
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ from jax import Array
 _STATIC_ANNOTATION = re.compile(
     r"(<class ')?(typing\.|collections\.abc\.|Optional\[)*(int|bool|str|Literal|Callable)\b"
 )
-_TARGET_NAMES = {"y", "y_true", "ytrue", "target", "targets", "label", "labels", "truth", "actual", "observed"}
-_SCORE_NAMES = {"raw", "y_pred", "ypred", "y_hat", "yhat", "pred", "preds", "prediction", "predictions", "logits"}
+_TARGET_WORDS = {"ytrue", "true", "truth", "target", "targets", "label", "labels", "actual", "observed", "teacher"}
+_SCORE_WORDS = {"raw", "ypred", "yhat", "pred", "preds", "prediction", "predictions"}
+
+AnyLoss = TypeVar("AnyLoss", bound="Loss")
 
 
 def learned(default: Any = dataclasses.MISSING) -> Any:
@@ -54,7 +56,7 @@ class Loss:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
 
         def names(static: bool) -> list[str]:  # looked up late: cloudpickle makes a class first and fills it after
-            return [field.name for field in dataclasses.fields(cls) if _is_static(field) == static]  # type: ignore[arg-type]
+            return [field.name for field in loss_fields(cls) if _is_static(field) == static]
 
         def flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(loss, name)) for name in names(False)]
@@ -101,12 +103,29 @@ class Loss:
         return self
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        if unknown := changes.keys() - {field.name for field in dataclasses.fields(self)}:  # type: ignore[arg-type]
-            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
-        changed = object.__new__(type(self))
-        vars(changed).update(vars(self), **changes)
-        return changed
+        """A copy with some fields changed, which `__post_init__` checks as it does the constructor's arguments.
+
+        Traced values, such as those in `adapt`, cannot be checked and are taken as they are.
+        """
+        if _holds_tracers(self):
+            return with_fields(self, changes)
+        changes = self._implied_by(changes) | changes
+        changed = with_fields(self, changes)
+        if not hasattr(self, "__post_init__") or _holds_tracers(changes):
+            return changed
+        try:
+            checked = _initialised(changed)
+        except Exception:
+            if _passes_its_own_checks(self):
+                raise
+            return changed
+        # The other fields have been through __post_init__ once, and a second time might convert them again.
+        derived = [field.name for field in loss_fields(self) if not field.init]
+        return with_fields(self, {name: getattr(checked, name) for name in [*changes, *derived]})
+
+    def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """New values for the fields that the constructor would have derived from the changed ones."""
+        return {}
 
 
 LossLike = Loss | Callable[..., Any]  # what users may give as a loss or a metric
@@ -137,6 +156,41 @@ class FunctionLoss(Loss):
         return self.function(raw, y)
 
 
+def loss_fields(loss: Loss | type[Loss]) -> tuple[dataclasses.Field[Any], ...]:
+    """The fields of a loss, in the order of their declaration."""
+    return dataclasses.fields(loss)  # type: ignore[arg-type]
+
+
+def with_fields(loss: AnyLoss, values: Mapping[str, Any]) -> AnyLoss:
+    """A copy that holds these values, unchecked."""
+    names = [field.name for field in loss_fields(loss)]
+    if unknown := values.keys() - names:
+        raise TypeError(f"{type(loss).__name__} has no field {min(unknown)!r}. Its fields are {names}.")
+    changed = object.__new__(type(loss))
+    vars(changed).update(vars(loss), **values)
+    return changed
+
+
+def _holds_tracers(tree: object) -> bool:
+    values = vars(tree) if isinstance(tree, Loss) else tree
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def _initialised(loss: AnyLoss) -> AnyLoss:
+    copy = with_fields(loss, {})
+    copy.__post_init__()  # type: ignore[attr-defined]
+    return copy
+
+
+def _passes_its_own_checks(loss: Loss) -> bool:
+    """It may not, if `__post_init__` converts its arguments or if fitting has moved a field out of their range."""
+    try:
+        _initialised(loss)
+    except Exception:
+        return False
+    return True
+
+
 def as_loss(loss: Any, role: str = "loss") -> Loss:
     """Wrap a plain function, and refuse what cannot be a loss, or a metric."""
     if isinstance(loss, type):
@@ -155,11 +209,28 @@ def _refuse_swapped_arguments(function: Callable[..., Any], role: str) -> None:
         first, second = (name.lower() for name in [*inspect.signature(function).parameters, "", ""][:2])
     except ValueError:  # a built-in with no signature
         return
-    if second in _SCORE_NAMES or (first in _TARGET_NAMES and second not in _TARGET_NAMES | {"t"}):
+    if _are_swapped(first, second):
         raise TypeError(
             f"The {role} is declared ({first}, {second}), in the (y_true, y_pred) order. jaxboost passes the score "
             "first, as optax does: write a JAX function of one row's (raw, y)."
         )
+
+
+def _are_swapped(first: str, second: str) -> bool:
+    """Whether two arguments' names say that the target comes first.
+
+    A target may be another model's output, as in distillation, so a score's name in second place does not settle it.
+    """
+    first_words, second_words = set(first.split("_")), set(second.split("_"))
+    if first_words & (_SCORE_WORDS | {"hat", "logit", "logits", "score", "scores", "output", "outputs", "student"}):
+        return False
+    if second in ("y", "t") or second_words & _TARGET_WORDS:
+        return False
+    if first == "y" or first.removeprefix("y_") in _TARGET_WORDS:
+        return True
+    if second == "logits":
+        return bool(first_words & _TARGET_WORDS)
+    return second.replace("_", "") in _SCORE_WORDS
 
 
 def overrides(loss: Loss, method: str) -> bool:
@@ -176,7 +247,7 @@ def loss_name(loss: Loss) -> str:
 def learned_mask(loss: Loss) -> tuple[bool, ...]:
     """Whether each of the loss's leaves is in a `learned` field, its own or a nested loss's."""
     mask: list[bool] = []
-    for field in dataclasses.fields(loss):  # type: ignore[arg-type]
+    for field in loss_fields(loss):
         if not _is_static(field):
             for node in jax.tree.leaves(getattr(loss, field.name), is_leaf=lambda node: isinstance(node, Loss)):
                 mask += learned_mask(node) if isinstance(node, Loss) else [field.metadata.get("learned", False)]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost import losses
-from jaxboost.loss import Loss, as_loss, loss_name, overrides, static
+from jaxboost.loss import Loss, as_loss, loss_name, overrides, static, with_fields
 
 
 class DetachedLoss(Loss):
@@ -85,7 +85,7 @@ def restore_loss(entry: dict[str, Any], arrays: list[np.ndarray], given: Any) ->
         raise TypeError(f"{mismatch} lacks its predict method, the inverse link.")
     if absent := entry["fields"].keys() - vars(loss).keys():
         raise TypeError(f"{mismatch} lacks its fields {sorted(absent)}.")
-    loss = loss.replace(**{name: _from_json(value) for name, value in entry["fields"].items()})
+    loss = with_fields(loss, {name: _from_json(value) for name, value in entry["fields"].items()})
     if list(_leaves(loss)) != list(values):
         raise TypeError(f"{mismatch} has the values {list(_leaves(loss))} in place of its {list(values)}.")
     return jax.tree.unflatten(jax.tree.structure(loss), list(values.values()))

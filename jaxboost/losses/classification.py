@@ -1,5 +1,6 @@
 """Losses on class labels."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -240,6 +241,11 @@ class Ordinal(Loss):
 
         require_field(self, "spacing", fits, "one number for each cut point")
         vars(self).update(n_classes=len(self.spacing) + 1, spacing=jnp.asarray(self.spacing, float))
+
+    def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        if np.ndim(spacing := changes.get("spacing")) == 1:
+            return {"n_classes": np.shape(spacing)[0] + 1}
+        return {"spacing": None} if changes.get("n_classes", self.n_classes) != self.n_classes else {}
 
     @property
     def cuts(self) -> Array:

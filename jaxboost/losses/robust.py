@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -39,6 +40,9 @@ class RobustLoss(ResidualLoss):
         vars(self)["adaptive"] = given is None if self.adaptive is None else bool(self.adaptive)
         vars(self)[self._scale_field] = 1.0 if given is None else given
 
+    def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        return {"adaptive": changes[self._scale_field] is None} if self._scale_field in changes else {}
+
     def prepare(self, y: Any) -> Self:
         prepared = super().prepare(y)
         if not self.adaptive:
@@ -46,7 +50,7 @@ class RobustLoss(ResidualLoss):
         typical = spread(np.asarray(y)).squeeze()
         least = NEGLIGIBLE * typical if self.min_scale is None else self.min_scale
         first = self._deviations * _DEVIATIONS_PER_MEDIAN * typical
-        return prepared.replace(min_scale=least, **{self._scale_field: first})
+        return prepared.replace(adaptive=True, min_scale=least, **{self._scale_field: first})
 
     def adapt(self, raw: Array, y: Array, weight: Array) -> Self:
         if not self.adaptive:
@@ -55,7 +59,7 @@ class RobustLoss(ResidualLoss):
         new = self._next_scale(sizes, weight)
         new = new if jnp.shape(new) == jnp.shape(old) else new.mean()  # traced targets get no `prepare`
         new = jnp.maximum(new, NEGLIGIBLE * old if self.min_scale is None else self.min_scale)
-        return self.replace(**{self._scale_field: jnp.maximum(new, jnp.finfo(new.dtype).tiny ** 0.4)})
+        return self.replace(adaptive=True, **{self._scale_field: jnp.maximum(new, jnp.finfo(new.dtype).tiny ** 0.4)})
 
     def _next_scale(self, sizes: Array, weight: Array) -> Array:
         """The scale falls gradually. Otherwise rows that are fitted early, as ties are, make outliers of the rest."""
