@@ -8,9 +8,8 @@ from jaxboost.boosting.config import Config
 from jaxboost.boosting.core import Info, State, boost, init, step
 from jaxboost.data.binner import Encoded
 from jaxboost.data.dataset import Dataset, EvalSet
-from jaxboost.io.model_file import load
 from jaxboost.loss import BatchLoss, GroupLoss, Loss, learned, static
-from jaxboost.model.model import Model
+from jaxboost.model.model import Model, load
 from jaxboost.objective.check import check_loss
 from jaxboost.training.cross_validate import CrossValidation, cross_validate
 from jaxboost.training.fit import fit

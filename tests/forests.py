@@ -9,8 +9,10 @@ import jaxboost as jb
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import open_table
 from jaxboost.kernels.interface import Structure
+from jaxboost.trees.forest import Forest
 
-KINDS = {"one output": (1, 1), "a tree each": (3, 3), "shared trees": (3, 1)}
+KINDS = {"one output": (1, 1), "a tree each": (3, 3), "shared trees": (3, 1), "directed and weighted": (3, 3, True)}
+DOMAIN = np.array([[-1.0, -np.inf, 2.0], [np.inf, 5.0, 7.0]])  # above an edge, below one, and between two
 
 
 @functools.cache
@@ -42,8 +44,13 @@ def odd_rows(frame):
     return rows
 
 
-def random_model(X, n_outputs=1, n_trees=1, *, n_rounds=6, n_leaves=12, loss=None, seed=0, categorical=()):
-    """Random splits with true row counts. The second round has no split, and some leaves have no rows."""
+def random_model(
+    X, n_outputs=1, n_trees=1, directed=False, *, n_rounds=6, n_leaves=12, loss=None, seed=0, categorical=()
+):
+    """Random splits with true row counts. The second round has no split, and some leaves have no rows.
+
+    A `directed` model has random directions, and its rows have the weights `row_weights`.
+    """
     rng, binner = np.random.default_rng(seed), Binner.fit(open_table(X), None, 255, categorical)
     bins, shape = binner.transform(X), (n_rounds, n_trees, n_leaves - 1)
     trees = Structure(
@@ -53,6 +60,7 @@ def random_model(X, n_outputs=1, n_trees=1, *, n_rounds=6, n_leaves=12, loss=Non
         np.zeros(shape, np.float32),
         np.zeros((n_rounds, n_trees, n_leaves), np.int32),
     )
+    weight = np.zeros(trees.count.shape)
     for tree in np.ndindex(shape[:2]):
         children, leaf = trees.children[tree], np.zeros(len(bins), int)
         for node in range(0 if tree[0] == 1 else rng.integers(n_leaves // 2, n_leaves)):
@@ -69,21 +77,40 @@ def random_model(X, n_outputs=1, n_trees=1, *, n_rounds=6, n_leaves=12, loss=Non
             trees.left_bins[tree][node] = np.packbits(left, bitorder="little")
             leaf[(leaf == chosen) & ~left[bins[:, column]]] = node + 1
         trees.count[tree] = np.bincount(leaf, minlength=n_leaves)
+        weight[tree] = np.bincount(leaf, row_weights(len(bins)), n_leaves)
     values, start = rng.normal(size=(n_rounds, n_outputs, n_leaves)), rng.normal(size=n_outputs)
     history = {"train": 1 / np.arange(1.0, n_rounds + 1)}
-    return jb.Model(trees, values, start, loss or jb.losses.Squared(), history, binner)
+    forest = Forest(trees, values, start)
+    if directed:
+        forest = forest.replace(directions=rng.normal(size=(n_rounds, n_outputs, n_outputs)) / 2, weight=weight)
+    return jb.Model(forest, loss or jb.losses.Squared(), history, binner)
+
+
+def row_weights(n_rows):
+    return np.random.default_rng(1).exponential(size=n_rows) ** 2 / n_rows
+
+
+def with_domain(model, domain=DOMAIN):
+    return model.replace(forest=model.forest.replace(domain=np.array(domain, float)))
+
+
+def into_domain_by_hand(sums):
+    """`DOMAIN`'s link, for sums whose last axis is the outputs."""
+    above, below, between = np.moveaxis(sums, -1, 0)
+    return np.stack([np.exp(above) - 1, 5 - np.exp(-below), 2 + 5 / (1 + np.exp(-between))], -1)
 
 
 def mean_score(model, bins, known):
-    """One binned row's score when only the `known` features are, by the definition."""
-    trees, total = model.trees, np.array(model.start)
+    """One binned row's sum of trees when only the `known` features are, by the definition."""
+    forest, trees, total = model.forest, model.trees, np.array(model.forest.start)
+    weight = trees.count if forest.weight is None else forest.weight
     n_rounds, n_trees, _ = trees.column.shape
     for r, t in np.ndindex(n_rounds, n_trees):
         outputs = slice(None) if n_trees == 1 else slice(t, t + 1)
 
         def visit(link, r=r, t=t, outputs=outputs):
             if link < 0:
-                return model.values[r, outputs, ~link], trees.count[r, t, ~link]
+                return model.values[r, outputs, ~link], weight[r, t, ~link]
             (left, n_left), (right, n_right) = map(visit, trees.children[r, t, link])
             column, n = trees.column[r, t, link], n_left + n_right
             share = n_left / n if n else 0.5
@@ -91,7 +118,10 @@ def mean_score(model, bins, known):
                 share = float(np.unpackbits(trees.left_bins[r, t, link], bitorder="little")[bins[column]])
             return share * left + (1 - share) * right, n
 
-        total[outputs] += visit(0)[0]
+        if forest.directions is None:
+            total[outputs] += visit(0)[0]
+        else:
+            total += forest.directions[r, :, t] * visit(0)[0]
     return total
 
 

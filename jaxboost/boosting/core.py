@@ -27,6 +27,7 @@ from jaxboost.objective.screen import screen_loss
 from jaxboost.objective.solvers.leaves import SAVED
 from jaxboost.parallel.placement import for_caller, outside_any_mesh
 from jaxboost.parallel.sharded import ShardedKernels, laid_out
+from jaxboost.trees.forest import Forest
 
 _ROUNDS_WITHOUT_FIT = 100
 _WRONG_ARGUMENTS = "Pass a jaxboost.Dataset and a jaxboost.Config. For arrays and keywords, use jaxboost.fit."
@@ -76,7 +77,7 @@ class Setup:
     def model(self, start: Any, parameters: Sequence[Any], reports: Report) -> Model:
         """The model made of `reports`, stacked by round."""
         history = self.history(reports.losses)
-        return Model(reports.trees, reports.values, start, self.loss(parameters), history, self.layout.binner)
+        return Model(Forest(reports.trees, reports.values, start), self.loss(parameters), history, self.layout.binner)
 
 
 @jax.tree_util.register_dataclass

@@ -12,8 +12,7 @@ from jaxboost import limits
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
-from jaxboost.kernels import host
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
 
 MAX_GRID_POINTS = 2**20
 _CELLS_AT_ONCE = 2**22
@@ -34,7 +33,7 @@ class PartialDependence:
     feature_names: tuple[str, ...]
 
 
-def feature_positions(model: Model, features: Any) -> list[int]:
+def feature_positions(model: Predictor, features: Any) -> list[int]:
     """The positions of one feature, or of a pair, given by name or position."""
     keys = features if isinstance(features, list | tuple | np.ndarray) else [features]
     positions = [model.binner.position(key, "features") for key in keys]
@@ -44,7 +43,7 @@ def feature_positions(model: Model, features: Any) -> list[int]:
 
 
 def partial_dependence(
-    model: Model, features: Any, X: Any, grid: Any, resolution: int | None, link: bool
+    model: Predictor, features: Any, X: Any, grid: Any, resolution: int | None, link: bool
 ) -> PartialDependence:
     """See `Model.partial_dependence`."""
     positions, binner = feature_positions(model, features), model.binner
@@ -96,7 +95,7 @@ def _as_array(values: Any) -> np.ndarray:
     return np.array(values, object) if array.dtype.kind == "U" else array  # keeps a number beside text a number
 
 
-def _bin_grid(model: Model, position: int, values: Any) -> np.ndarray:
+def _bin_grid(model: Predictor, position: int, values: Any) -> np.ndarray:
     feature, name = model.binner.features[position], model.feature_names[position]
     array, series = _as_array(values), as_narwhals(values, "series")
     if array.ndim != 1 or not len(array):
@@ -109,13 +108,8 @@ def _bin_grid(model: Model, position: int, values: Any) -> np.ndarray:
     )
 
 
-def _as_scores(model: Model, sums: np.ndarray) -> np.ndarray:
-    raw = sums + np.asarray(model.start)
-    return raw[:, 0] if model.n_outputs == 1 else raw
-
-
-def _over_leaves(model: Model, columns: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Friedman's traversal: a split on any other feature is taken both ways, weighted by its training rows."""
+def _over_leaves(model: Predictor, columns: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Friedman's traversal: a split on any other feature is taken both ways, by the weight of its training rows."""
     nodes = model.nodes
     slot = np.full(len(model.binner.source), -1)
     slot[columns] = np.arange(len(columns))
@@ -130,16 +124,17 @@ def _over_leaves(model: Model, columns: np.ndarray, points: np.ndarray) -> np.nd
         for level in nodes.levels[2:]:
             weight[level] *= weight[nodes.parent[level]]
         means.append(nodes.sum_by_output(leaves, weight[leaves].T))
-    return _as_scores(model, np.concatenate(means))
+    sums = np.concatenate(means) + np.asarray(model.forest.start)
+    return np.asarray(model.with_offset(model.forest.link(sums.T).T, None))
 
 
-def _over_rows(model: Model, columns: np.ndarray, points: np.ndarray, X: Any, link: bool) -> Any:
+def _over_rows(model: Predictor, columns: np.ndarray, points: np.ndarray, X: Any, link: bool) -> Any:
     """The definition: set the features in every row, predict, and average."""
-    bins, forest, means = model.bin(X), host.Forest(model.trees, model.values), []
+    bins, means = model.bin(X), []
     if not len(bins):
         raise ValueError("X has no rows to average over.")
     for point in points:
         bins[:, columns] = point
-        raw = _as_scores(model, forest.scores(bins).T)
+        raw = model.with_offset(model.forest.scores(bins).T, None)
         means.append(jax.tree.map(lambda values: values.mean(0), model.apply_link(raw) if link else raw))
     return jax.tree.map(lambda *each: np.stack(each), *means)

@@ -9,9 +9,11 @@ from jaxboost import limits
 from jaxboost.data import encoding
 from jaxboost.data.features import Feature
 from jaxboost.inspection.tree_shap import TreeShap
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
+from jaxboost.trees.domain import into_domain
 
 MAX_VALUES = 2**31
+_SHORTEST_SECANT = 1e-5  # where the features' parts cancel, the secant becomes the tangent and not 0 / 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,7 +22,8 @@ class Explanation:
 
     Attributes:
         values: (rows, features), or (rows, features, outputs).
-        base_values: The model's mean score over the rows that its trees were grown on, (rows,) or (rows, outputs).
+        base_values: The model's weighted mean score over the rows that its trees were grown on, (rows,) or
+            (rows, outputs).
         data: The rows as numbers, (rows, features), as `Model.encode` gives them.
         feature_names: One for each feature.
     """
@@ -45,12 +48,24 @@ class Explanation:
         return f"Explanation({', '.join(f'{size:,} {axis}' for size, axis in axes)})"
 
 
-def explain(model: Model, tree_shap: TreeShap, X: Any, offset: Any) -> Explanation:
+def explain(model: Predictor, tree_shap: TreeShap, X: Any, offset: Any) -> Explanation:
     """See `Model.explain`."""
     bins = model.bin(X)
     size = len(bins) * model.n_features * model.n_outputs
     limits.require("Rows x features x outputs", size, MAX_VALUES, "Explain fewer rows at a time.")
-    encoded, outputs = model.encode(X), 0 if model.n_outputs == 1 else slice(None)
-    base = model.first_rounds(0).predict_raw(encoded, offset=offset) + tree_shap.expected[outputs]
-    values = tree_shap.values(bins)[..., outputs]
-    return Explanation(values, base, np.asarray(encoded.values), model.feature_names, model.binner.features)
+    values, forest = tree_shap.values(bins), model.forest
+    mean_sum = np.asarray(forest.start) + tree_shap.expected
+    if forest.domain is not None:
+        values *= _secants(np.asarray(forest.domain), mean_sum[:, None], values.sum(1).T).T[:, None]
+    base = np.asarray(model.with_offset(np.tile(forest.link(mean_sum), (len(bins), 1)), offset))
+    values = values[..., 0] if model.n_outputs == 1 else values
+    return Explanation(values, base, np.asarray(model.encode(X).values), model.feature_names, model.binner.features)
+
+
+def _secants(domain: np.ndarray, origin: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """The mean slope of the link into `domain` over each of `moves` (outputs, rows) from `origin`."""
+    edge = np.where(np.isfinite(domain[0]), domain[0], np.where(np.isfinite(domain[1]), domain[1], 0))
+    domain = domain.astype(np.float64) - edge  # the same slopes, without the rounding that a far edge would add
+    middle, half = origin + moves / 2, np.maximum(np.abs(moves), _SHORTEST_SECANT) / 2
+    slopes = (into_domain(domain, middle + half) - into_domain(domain, middle - half)) / (2 * half)
+    return np.where(np.isfinite(domain).any(0)[:, None], slopes, 1)

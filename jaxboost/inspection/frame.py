@@ -1,17 +1,18 @@
 """Trees as a data frame."""
 
+from collections.abc import Callable
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
 from jaxboost.inspection.splits import Splits
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
 
 BACKENDS = "pandas", "polars", "pyarrow"
 
 
-def trees_to_dataframe(model: Model, backend: str) -> Any:
+def trees_to_dataframe(model: Predictor, backend: str) -> Any:
     """See `Model.trees_to_dataframe`. docs/interpretation.md describes the columns."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}.")
@@ -21,12 +22,12 @@ def trees_to_dataframe(model: Model, backend: str) -> Any:
     def link(target: np.ndarray) -> np.ndarray:
         return np.where(is_split, target - root, -1)
 
-    def of_splits(describe: Any, chosen: np.ndarray = is_split) -> list[Any]:
+    def of_splits(describe: Callable[[int], object], chosen: np.ndarray = is_split) -> list[object]:
         return [describe(node) if wanted else None for node, wanted in enumerate(chosen)]
 
     columns = {
-        "round": nodes.tree // nodes.trees_per_round,
-        **({"output": nodes.first_output} if nodes.trees_per_round > 1 else {}),
+        "round": nodes.round,
+        **({"output": nodes.place_in_round} if nodes.trees_per_round > 1 else {}),
         "node": np.arange(len(nodes)) - root,
         "depth": nodes.depth,
         "parent": np.where(nodes.parent < 0, -1, nodes.parent - root),
@@ -40,6 +41,9 @@ def trees_to_dataframe(model: Model, backend: str) -> Any:
         "missing": link(np.where(splits.missing_passes, splits.yes, splits.no)),
         "gain": np.where(is_split, nodes.gain, np.nan),
         "count": nodes.count,
+        **({} if model.forest.weight is None else {"weight": nodes.weight}),
     }
-    values = {f"value_{k}" if nodes.outputs_per_tree > 1 else "value": each for k, each in enumerate(nodes.value.T)}
+    values = {"value": nodes.own_value[:, 0]} if nodes.own_value.shape[1] == 1 else {}
+    if nodes.outputs_per_tree > 1:
+        values |= {f"value_{output}": each for output, each in enumerate(nodes.value.T)}
     return nw.from_dict(columns | values, backend=backend).to_native()  # type: ignore[arg-type]

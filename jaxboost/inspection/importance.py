@@ -2,30 +2,48 @@
 
 import numpy as np
 
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
+from jaxboost.trees.nodes import Nodes
 
 KINDS = "influence", "gain", "splits"
 
 
-def importances(model: Model, kind: str, output: int | None) -> np.ndarray:
+def importances(model: Predictor, kind: str, output: int | None) -> np.ndarray:
     """See `Model.importances`."""
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}, not {kind!r}.")
     nodes = model.nodes
     splits = np.flatnonzero(nodes.is_split)
-    totals = np.zeros((nodes.trees_per_round, model.n_features))
-    cells = nodes.first_output[splits], model.binner.source[nodes.column[splits]]
-    np.add.at(totals, cells, 1 if kind == "splits" else nodes.gain[splits].clip(0, np.finfo(np.float32).max))
+    tree, feature = nodes.tree[splits], model.binner.source[nodes.column[splits]]
+    shares = _shares_of_outputs(nodes)
     if output is not None:
-        if nodes.outputs_per_tree > 1:
+        if shares.shape[1] < model.n_outputs:
             raise ValueError("This model's outputs share their trees, so importances are for all of them together.")
-        totals = totals[[checked_index(output, model.n_outputs, "output")]]
+        shares = shares[:, [checked_index(output, model.n_outputs, "output")]]
     if kind == "splits":
-        return totals.sum(0).astype(np.int64)
+        return np.bincount(feature[shares.any(1)[tree]], minlength=model.n_features).astype(np.int64)
+    gains = nodes.gain[splits].clip(0, np.finfo(np.float32).max)
+    totals = np.stack([np.bincount(feature, gains * share[tree], model.n_features) for share in shares.T])
     if kind == "gain":
         return totals.sum(0) / (totals.sum() or 1)
     influence = np.sqrt(totals).mean(0)
     return influence / (influence.max() or 1) * 100
+
+
+def _shares_of_outputs(nodes: Nodes) -> np.ndarray:
+    """How each tree's gain is divided among the outputs, (trees, outputs); (trees, 1) if they share their trees.
+
+    A tree that moves several outputs along a direction is divided by its squared move in each. That is taken as a
+    share of all the trees' squared moves in the same output, so that the outputs' units do not matter.
+    """
+    own = np.eye(nodes.trees_per_round)[nodes.place_in_round[nodes.roots[:-1]]]
+    if nodes.trees_per_round == 1 or nodes.outputs_per_tree == 1:
+        return own
+    leaves, moves = np.flatnonzero(~nodes.is_split), np.zeros(own.shape)
+    chance = nodes.weight[leaves] / np.maximum(nodes.weight[nodes.roots[nodes.tree[leaves]]], np.finfo(float).tiny)
+    np.add.at(moves, nodes.tree[leaves], chance[:, None] * nodes.value[leaves] ** 2)
+    moves /= np.where(moves.any(0), moves.sum(0), 1)
+    return np.divide(moves, moves.sum(1, keepdims=True), out=own, where=moves.any(1, keepdims=True))
 
 
 def checked_index(index: int, size: int, argument: str) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxboost.data import encoding
 from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, TimeFeature
 from jaxboost.kernels.interface import N_BINS
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
 
 _LEVELS_SHOWN = 4
 _LOWEST_BINS = np.packbits(
@@ -26,7 +26,7 @@ class Splits:
     levels always fail.
     """
 
-    model: Model
+    model: Predictor
     feature: np.ndarray
     categorical: np.ndarray
     edge: np.ndarray
@@ -35,7 +35,7 @@ class Splits:
     missing_passes: np.ndarray
 
     @classmethod
-    def of(cls, model: Model) -> "Splits":
+    def of(cls, model: Predictor) -> "Splits":
         nodes, binner = model.nodes, model.binner
         feature, categorical = binner.source[nodes.column], binner.categorical[nodes.column]
         every, n_values = np.arange(len(nodes)), binner.n_bins[nodes.column] - 1

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
+from jaxboost.inspection.importance import importances
 from jaxboost.inspection.splits import shortened
-from jaxboost.io.saved_loss import DetachedLoss
-from jaxboost.model.model import Model
+from jaxboost.prediction.detached_loss import DetachedLoss
+from jaxboost.prediction.predictor import Predictor
 
 _FEATURES_SHOWN, _FIELDS_SHOWN, _CURVE_POINTS = 10, 8, 120
 _BLUE = "#2a78b8"
 _CELL = "padding:2px 14px 2px 0;border:0;text-align:left;white-space:nowrap;vertical-align:middle"
 
 
-def summary_html(model: Model) -> str:
+def summary_html(model: Predictor) -> str:
     """The model's loss and size, its learning curves, and its most influential features."""
     sections = _facts(model), _curves(model), _features(model)
     blocks = "".join(
@@ -46,7 +47,7 @@ def _table(title: str, rows: Sequence[tuple[str, ...]]) -> str:
     )
 
 
-def _facts(model: Model) -> str:
+def _facts(model: Predictor) -> str:
     nodes, loss = model.nodes, model.loss
     detached = isinstance(loss, DetachedLoss)
     rows = [("Loss", _text(model.loss_name) + _faint(" (code not loaded)") * detached)]
@@ -57,15 +58,18 @@ def _facts(model: Model) -> str:
         own = "the loss's own" if model.bounds is None else "clipping, to stay in the loss's domain"
         rows.append(("Inverse link", _text(model.link or own)))
     if model.n_outputs > 1:
-        rows.append(
-            ("Outputs", f"{model.n_outputs}, {'sharing trees' if nodes.outputs_per_tree > 1 else 'a tree each'}")
-        )
+        trees = "a tree each" if nodes.trees_per_round > 1 else "sharing trees"
+        rows.append(("Outputs", f"{model.n_outputs}, {trees}"))
+    if model.forest.domain is not None:
+        edges = np.asarray(model.forest.domain).T.tolist()
+        rows.append(("Domain", _text(", ".join(f"({low:.4g}, {high:.4g})" for low, high in edges))))
     rows += [("Start", _text(_number(model.start))), ("Rounds", f"{model.n_rounds:,}")]
     if model.n_rounds:
         leaves = (np.diff(nodes.roots) + 1) // 2
         rows.append(("Leaves a tree", f"{leaves.mean():,.1f} on average, {leaves.max():,} at most"))
         rows.append(("Depth", f"{len(nodes.levels) - 1:,} at most"))
-    rows.append(("Features", f"{model.n_features:,}, of which {np.count_nonzero(model.importances('splits')):,} used"))
+    n_used = np.count_nonzero(importances(model, "splits", None))
+    rows.append(("Features", f"{model.n_features:,}, of which {n_used:,} used"))
     return _table("Summary", [(_faint(name), value) for name, value in rows])
 
 
@@ -80,7 +84,7 @@ def _number(value: Any) -> str:
     return ", ".join(f"{entry:.4g}" for entry in flat[:4].tolist()) + ", …" * (len(flat) > 4)
 
 
-def _curves(model: Model) -> str:
+def _curves(model: Predictor) -> str:
     rows = []
     for name, values in model.history.items():
         curve = np.asarray(values, np.float64)
@@ -99,8 +103,8 @@ def _sparkline(curve: np.ndarray, rounds: np.ndarray) -> str:
     return f'<svg width="120" height="29" style="display:block">{line}</svg>'
 
 
-def _features(model: Model) -> str:
-    influence, names = model.importances(), model.feature_names
+def _features(model: Predictor) -> str:
+    influence, names = importances(model, "influence", None), model.feature_names
     order = np.argsort(-influence, kind="stable")[: min(_FEATURES_SHOWN, np.count_nonzero(influence))]
     rows: list[tuple[str, ...]] = [
         (

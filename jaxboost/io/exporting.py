@@ -9,9 +9,9 @@ import numpy as np
 from jaxboost.data import encoding
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.splits import Splits
-from jaxboost.io.saved_loss import DetachedLoss
 from jaxboost.loss import overrides
-from jaxboost.model.model import Model
+from jaxboost.prediction.detached_loss import DetachedLoss
+from jaxboost.prediction.predictor import Predictor
 
 WITHOUT_LINK = "Pass link=False to export the raw scores, and apply the link where you serve them."
 
@@ -21,10 +21,10 @@ class Export:
 
     Attributes:
         threshold: For each node, the greatest value of that type that passes its test.
-        value, start: The model's, in that type.
+        value, start: The forest's, in that type.
     """
 
-    def __init__(self, model: Model, dtype: Any) -> None:
+    def __init__(self, model: Predictor, dtype: Any) -> None:
         if dtype not in ("float32", "float64") and np.dtype(dtype) not in (np.float32, np.float64):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}.')
         self.model, self.dtype, self.nodes, self.splits = model, np.dtype(dtype), model.nodes, Splits.of(model)
@@ -33,7 +33,8 @@ class Export:
             _check_feature(model.binner.features[index], model.feature_names[index], self.dtype)
         self.threshold = encoding.rounded_down(self.splits.threshold, self.dtype)
         with np.errstate(over="ignore"):
-            self.value, self.start = self.nodes.value.astype(self.dtype), np.asarray(model.start).astype(self.dtype)
+            self.value = self.nodes.value.astype(self.dtype)
+            self.start = np.asarray(model.forest.start).astype(self.dtype)
         if not (np.isfinite(self.value).all() and np.isfinite(self.start).all()):
             raise ValueError(f"The model's leaf values or start are not all finite in {self.dtype}.")
         features = enumerate(model.binner.features)

@@ -1,109 +1,120 @@
-"""Saving and loading models. docs/model-format.md describes the file."""
+"""Writing and reading a model's file. docs/model-format.md describes it."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxboost import limits
 from jaxboost.io.archive import read_archive, write_archive
+from jaxboost.io.saved_classes import describe_classes, restore_classes
 from jaxboost.io.saved_features import describe_binner, restore_binner
 from jaxboost.io.saved_loss import describe_loss, restore_loss
 from jaxboost.kernels.interface import Structure
-from jaxboost.model.model import LINKS, Model
+from jaxboost.prediction.predictor import LINKS, Predictor, refuse_traced
+from jaxboost.trees.forest import Forest
 
-FORMAT, VERSION = "jaxboost model", 1
-_TREE_TYPES = Structure(np.int32, np.int32, np.uint8, np.float32, np.int32)  # type: ignore[arg-type]
+FORMAT, VERSION = "jaxboost model", 2
+_TREE_TYPES = {"children": np.int32, "column": np.int32, "left_bins": np.uint8, "gain": np.float32, "count": np.int32}
+_FLOAT_ARRAYS = "values", "start", "directions", "weight", "domain"
+_MONOTONE, _INTERACTION = "monotone_constraints", "interaction_constraints"
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write `model` to `path`."""
-    arrays = {name: np.asarray(a) for name, a in (model.trees._asdict() | {"values": model.values}).items()}
-    arrays["start"] = np.asarray(model.start)
-    arrays |= {} if model.bounds is None else {"bounds": np.asarray(model.bounds, np.float64)}
-    _check_trees(arrays, len(model.binner.source))
+def write_model(model: Predictor, path: str | os.PathLike[str]) -> None:
+    """Write `model` to `path`, unless `read_model` would refuse it."""
+    refuse_traced("save", model.forest.is_traced)
+    forest = model.forest
+    named = forest.trees._asdict() | {name: getattr(forest, name) for name in _FLOAT_ARRAYS}
+    arrays = {name: np.asarray(array) for name, array in named.items() if array is not None}
+    if model.bounds is not None:
+        arrays["bounds"] = np.asarray(model.bounds, np.float64)
+    _read_forest(arrays, len(model.binner.source))
+    _read_bounds(arrays, model.n_outputs)
+    binner, edges = describe_binner(model.binner)
     loss, leaves = describe_loss(model.loss)
-    features, edges = describe_binner(model.binner)
     arrays |= edges
     arrays |= {f"loss/{index}": leaf for index, leaf in enumerate(leaves)}
     arrays |= {f"history/{index}": np.asarray(curve) for index, curve in enumerate(model.history.values())}
-    header = {"format": FORMAT, "version": VERSION} | features
-    write_archive(
-        path,
-        header
-        | {
-            "loss": loss,
-            "link": model.link,
-            "settings": _plain_settings(model),
-            "history": list(model.history),
-        },
-        arrays,
-    )
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        **binner,
+        "loss": loss,
+        "link": model.link,
+        "classes": describe_classes(model.classes),
+        "constraints": _plain_constraints(model.constraints, model.n_features, model.n_outputs),
+        "settings": {name: v for name, v in model.settings.items() if v is None or isinstance(v, str | int | float)},
+        "history": list(model.history),
+    }
+    write_archive(path, header, arrays)
 
 
-def load(path: str | os.PathLike[str], loss: Any = None) -> Model:
-    """Read a model that `Model.save` wrote. No code in the file is run.
-
-    Args:
-        path: The file.
-        loss: The loss that the model was fitted with, if that was your own. Its fields get their saved values.
-            Without it `predict_raw` works, and `predict` refuses if the loss had an inverse link.
-    """
+def read_model(path: str | os.PathLike[str], loss: Any) -> dict[str, Any]:
+    """The fields of the model in a file of any version, with the code of `loss` if that is not None."""
     header, arrays = read_archive(path, FORMAT, VERSION)
     try:
         binner = restore_binner(header, arrays)
-        _check_trees(arrays, len(binner.source))
+        forest = _read_forest(arrays, len(binner.source))
         history = {str(name): arrays[f"history/{index}"] for index, name in enumerate(header["history"])}
-        _require(all(curve.shape == arrays["values"].shape[:1] for curve in history.values()), "the history's length")
+        _require(all(curve.shape == (forest.n_rounds,) for curve in history.values()), "the history's length")
         _require(header["link"] in (None, *LINKS), "the link")
-        settings = dict(header["settings"])
         leaves = [arrays[f"loss/{index}"] for index in range(len(header["loss"]["leaves"]))]
-        saved = restore_loss(header["loss"], leaves, None)
-        _require(getattr(saved, "n_outputs", None) in (None, len(arrays["start"])), "the loss's number of outputs")
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        saved_loss = restore_loss(header["loss"], leaves, None)
+        _require(getattr(saved_loss, "n_outputs", None) in (None, forest.n_outputs), "the loss's number of outputs")
+        fields = {
+            "forest": forest,
+            "history": history,
+            "binner": binner,
+            "link": header["link"],
+            "settings": dict(header["settings"]),
+            "bounds": _read_bounds(arrays, forest.n_outputs),
+            "classes": restore_classes(header.get("classes")),
+            "constraints": _plain_constraints(header.get("constraints", {}), len(binner.features), forest.n_outputs),
+        }
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{os.fspath(path)} is an inconsistent model file: {error}") from error
-    trees = Structure._make(arrays[name] for name in Structure._fields)
-    attached = saved if loss is None else restore_loss(header["loss"], leaves, loss)
-    values, start, bounds = arrays["values"], arrays["start"], arrays.get("bounds")
-    return Model(trees, values, start, attached, history, binner, header["link"], settings, bounds)
+    return fields | {"loss": saved_loss if loss is None else restore_loss(header["loss"], leaves, loss)}
 
 
-def _plain_settings(model: Model) -> dict[str, Any]:
-    return {name: v for name, v in model.settings.items() if v is None or isinstance(v, str | int | float)}
-
-
-def _require(holds: Any, what: str) -> None:
+def _require(holds: bool | np.bool_, what: str) -> None:
     if not holds:
         raise ValueError(f"{what} cannot be right")
 
 
-def _check_trees(arrays: dict[str, np.ndarray], n_columns: int) -> None:
-    """Check that the arrays are one model's, and that every tree is a tree."""
-    values, start, children = arrays["values"], arrays["start"], arrays["children"]
-    _require(values.ndim == 3 and children.ndim == 4, "the number of axes (a batch of models?)")
-    (n_rounds, n_outputs, n_leaves), n_trees = values.shape, children.shape[1]
-    _require(
-        2 <= n_leaves <= limits.MAX_LEAVES and 1 <= n_outputs <= limits.MAX_OUTPUTS, "the number of leaves or outputs"
-    )
-    splits = n_rounds, n_trees, n_leaves - 1
-    shapes = (*splits, 2), splits, (*splits, 32), splits, (n_rounds, n_trees, n_leaves)
-    for name, shape, dtype in zip(Structure._fields, shapes, _TREE_TYPES, strict=True):
-        _require(arrays[name].shape == shape and arrays[name].dtype == dtype, f"the shape or type of {name}")
-    _require(n_trees in (1, n_outputs) and start.shape == (n_outputs,), "the number of outputs")
-    for each in (values, start):
-        _require(each.dtype in (np.float32, np.float64) and np.isfinite(each).all(), "a leaf value or the start")
+def _read_forest(arrays: dict[str, np.ndarray], n_columns: int) -> Forest:
+    """The forest, which in a file must also have the documented types and finite values."""
+    floats = {name: arrays[name] for name in _FLOAT_ARRAYS if name in arrays}
+    forest = Forest(Structure._make(arrays[name] for name in Structure._fields), **floats)
+    for name, dtype in _TREE_TYPES.items():
+        _require(arrays[name].dtype == dtype, f"the type of {name}")
+    for name, array in floats.items():
+        _require(array.dtype in (np.float32, np.float64), f"the type of {name}")
+    forest.validate(n_columns)
+    finite = all(np.isfinite(array).all() for name, array in floats.items() if name != "domain")
+    _require(finite, "a leaf value, weight or direction, or the start,")
+    return forest
+
+
+def _read_bounds(arrays: dict[str, np.ndarray], n_outputs: int) -> np.ndarray | None:
     if (bounds := arrays.get("bounds")) is not None:
         _require(bounds.shape == (2, n_outputs) and bounds.dtype == np.float64, "the shape or type of bounds")
         _require((bounds[0] <= bounds[1]).all(), "the order of the bounds")
-    _require(((arrays["column"] >= 0) & (arrays["column"] < n_columns)).all(), "a split's column")
-    _require((arrays["count"] >= 0).all(), "a leaf's row count")
+    return bounds
 
-    # With m splits, the links are to nodes 1 to m - 1 and leaves 0 to m, once each, and lead away from the root.
-    children = children.reshape(-1, n_leaves - 1, 2)
-    node, n_splits = np.arange(n_leaves - 1), (children[..., 0] != children[..., 1]).sum(1, keepdims=True)
-    used = np.broadcast_to((node < n_splits)[..., None], children.shape)
-    _require((children[~used] == ~0).all() and ((children < 0) | (children > node[:, None])).all(), "a tree's links")
-    links = np.sort(np.where(used, children, 2 * n_leaves).reshape(len(children), 2 * len(node)))
-    expected = np.arange(links.shape[1]) - n_splits - 1
-    expected = np.where(expected < n_splits - 1, expected + (expected >= 0), 2 * n_leaves)
-    _require((links == np.where(n_splits > 0, expected, 2 * n_leaves)).all(), "a tree's links")
+
+def _plain_constraints(constraints: Mapping[str, Any], n_features: int, n_outputs: int) -> dict[str, Any]:
+    """`Model.constraints`, checked, as lists of Python integers."""
+    _require(constraints.keys() <= {_MONOTONE, _INTERACTION}, "a name in the constraints")
+    plain: dict[str, Any] = dict.fromkeys(constraints)
+    if (signs := constraints.get(_MONOTONE)) is not None:
+        if isinstance(signs, Mapping):
+            _require(all(position in range(n_features) for position in signs), "a monotone constraint's position")
+            signs = [signs.get(position, 0) for position in range(n_features)]
+        fitting = all(np.shape(sign) in ((), (n_outputs,)) and set(np.ravel(sign)) <= {-1, 0, 1} for sign in signs)
+        _require(fitting and len(signs) == n_features, "the monotone constraints")
+        plain[_MONOTONE] = [np.asarray(sign, int).tolist() for sign in signs]
+    if (groups := constraints.get(_INTERACTION)) is not None:
+        fitting = all(position in range(n_features) for group in groups for position in group)
+        _require(fitting, "the interaction constraints")
+        plain[_INTERACTION] = [[int(position) for position in group] for group in groups]
+    return plain

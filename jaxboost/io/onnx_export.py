@@ -11,20 +11,23 @@ from jaxboost import limits
 from jaxboost.io.exporting import Export
 from jaxboost.io.onnx_graph import Graph
 from jaxboost.io.saved_features import describe_encoding
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
 
 _OPSETS, _IR_VERSION = {"": 21, "ai.onnx.ml": 5}, 10
 _AT_MOST, _MEMBER = 0, 6  # TreeEnsemble's modes
 MAX_NODES = 2**25  # keeps a file within Protocol Buffers' 2 GiB
 
 
-def to_onnx(model: Model, dtype: Any, link: bool, offset: bool) -> onnx.ModelProto:
+def to_onnx(model: Predictor, dtype: Any, link: bool, offset: bool) -> onnx.ModelProto:
     """See `Model.to_onnx`."""
     export = Export(model, dtype)
     graph, row_shape = Graph(export.dtype), (model.n_outputs,) * (model.n_outputs > 1)
     inputs = [graph.describe("X", (model.n_features,))]
     sums = graph.add("TreeEnsemble", "X", domain="ai.onnx.ml", **_ensemble(export))
-    raw = graph.reshape(graph.add("Add", sums, export.start), row_shape)
+    raw = graph.add("Add", sums, export.start)
+    if model.forest.domain is not None:
+        raw = graph.translate(model.forest.link, raw, (model.n_outputs,), "raw")["raw"][0]
+    raw = graph.reshape(raw, row_shape)
     if offset:
         inputs.append(graph.describe("offset", row_shape))
         raw = graph.add("Add", raw, "offset")

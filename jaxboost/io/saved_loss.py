@@ -1,35 +1,13 @@
 """A loss in a file: a shipped one whole, and of a user's only its name and its fields' values."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxboost import losses
-from jaxboost.loss import Loss, as_loss, loss_name, overrides, static, with_fields
-
-
-class DetachedLoss(Loss):
-    """Stands in for a user's loss whose code was not given to `load`. Its fields' values are in `fields`."""
-
-    name: str
-    saved: Any = static()  # its entry in the file's header
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def __call__(self, raw: Array, y: Any) -> Array:
-        raise ValueError(f"The file does not hold the code of the loss {self.name}. Use jaxboost.load(path, loss=...).")
-
-
-class DetachedLinkLoss(DetachedLoss):
-    """A `DetachedLoss` that had its own inverse link."""
-
-    def predict(self, raw: Array) -> Any:
-        raise ValueError(
-            f"predict needs the inverse link of the loss {self.name}, whose code the file does not hold. "
-            "Use jaxboost.load(path, loss=...), or predict_raw for scores without the link."
-        )
+from jaxboost.loss import Loss, as_loss, loss_name, overrides, with_fields
+from jaxboost.prediction.detached_loss import DetachedLinkLoss, DetachedLoss
 
 
 class _Frozen(dict[str, Any]):

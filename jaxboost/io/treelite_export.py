@@ -4,32 +4,33 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy import special
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
 from jaxboost.io.exporting import WITHOUT_LINK, Export
 from jaxboost.io.saved_features import describe_encoding
-from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import Predictor
 
 # Treelite's inverse links. All but softmax act on each output alone.
-_POSTPROCESSORS: list[tuple[PostProcessorFunc, Callable[[Any], Any]]] = [
+_POSTPROCESSORS: list[tuple[PostProcessorFunc, Callable[[np.ndarray], np.ndarray]]] = [
     (PostProcessorFunc("identity"), lambda raw: raw),
-    (PostProcessorFunc("sigmoid"), jax.nn.sigmoid),
-    (PostProcessorFunc("sigmoid", sigmoid_alpha=2.0), lambda raw: jax.nn.sigmoid(2 * raw)),
-    (PostProcessorFunc("softmax"), jax.nn.softmax),
-    (PostProcessorFunc("exponential"), jnp.exp),
-    (PostProcessorFunc("logarithm_one_plus_exp"), jax.nn.softplus),
-    (PostProcessorFunc("hinge"), lambda raw: jnp.where(raw > 0, 1.0, 0.0)),
+    (PostProcessorFunc("sigmoid"), special.expit),
+    (PostProcessorFunc("sigmoid", sigmoid_alpha=2.0), lambda raw: special.expit(2 * raw)),
+    (PostProcessorFunc("softmax"), lambda raw: special.softmax(raw, axis=1)),
+    (PostProcessorFunc("exponential"), np.exp),
+    (PostProcessorFunc("logarithm_one_plus_exp"), lambda raw: np.logaddexp(raw, 0)),
+    (PostProcessorFunc("hinge"), lambda raw: np.where(raw > 0, 1.0, 0.0)),
 ]
 _N_PROBES = 2048
+_FURTHEST = 700  # a little further, exp overflows, and the link into a domain levels off
 
 
-def to_treelite(model: Model, dtype: Any, link: bool) -> Any:
+def to_treelite(model: Predictor, dtype: Any, link: bool) -> Any:
     """See `Model.to_treelite`."""
     export = Export(model, dtype)
     nodes, splits, n_outputs = export.nodes, export.splits, model.n_outputs
-    postprocessor = _postprocessor(export) if link else PostProcessorFunc("identity")
+    postprocessor = _postprocessor(export, link)
     shared = nodes.outputs_per_tree > 1
     own = [-1] * nodes.n_trees if shared else nodes.first_output[nodes.roots[:-1]].tolist()
     if postprocessor.name == "softmax":  # it acts across classes; other outputs are targets of one class each
@@ -68,31 +69,54 @@ def to_treelite(model: Model, dtype: Any, link: bool) -> Any:
             else:
                 builder.leaf(export.value[node].tolist() if shared else float(export.value[node, 0]))
             builder.data_count(int(nodes.count[node]))
+            if model.forest.weight is not None:
+                builder.sum_hess(float(nodes.weight[node]))
             builder.end_node()
         builder.end_tree()
     return builder.commit()
 
 
-def _postprocessor(export: Export) -> PostProcessorFunc:
-    """The postprocessor that agrees with the inverse link across all the scores that the trees can add up to."""
+def _postprocessor(export: Export, link: bool) -> PostProcessorFunc:
+    """The postprocessor that takes the trees' sums into any domain and, if `link`, on through the inverse link."""
     model = export.model
-    if export.inverse_link() is None:
+    link = link and export.inverse_link() is not None
+    if not link and model.forest.domain is None:
         return PostProcessorFunc("identity")
-    values, start = np.asarray(model.values, np.float64), np.asarray(model.start, np.float64)
-    low, high = values.min(2).sum(0) - 1, values.max(2).sum(0) + 1
-    random = np.random.default_rng(0)
-    spread = random.uniform(low, high, (_N_PROBES, model.n_outputs))
-    near = spread * np.geomspace(1e-4, 1, _N_PROBES)[:, None]
-    raw = start + np.concatenate([[low, high], spread, near])
-    wanted = model.apply_link(raw[:, 0] if model.n_outputs == 1 else raw)
-    if isinstance(wanted, np.ndarray) and wanted.size == raw.size:
-        for postprocessor, function in _POSTPROCESSORS:
-            with jax.enable_x64():
-                found = np.asarray(function(raw))
-            if np.allclose(wanted.reshape(raw.shape), found, rtol=1e-10, atol=1e-15 * min(1, np.abs(found).max())):
-                return postprocessor
+    sums = _probes(export)
+    raw = np.asarray(model.with_offset(model.forest.link(sums.T).T, None))
+    if found := _matching(sums, model.apply_link(raw) if link else raw):
+        return found
+    known = "it has only the sigmoid, softmax, exp, softplus and a step."
+    if not _matching(sums, raw):
+        raise ValueError(
+            f"Treelite cannot express the link that keeps the scores in the domain of the loss {model.loss_name}: "
+            f"{known} Use to_onnx, which can."
+        )
     what = "inverse link of" if model.bounds is None else "model.bounds that keep predictions in the domain of"
     raise ValueError(
-        f"Treelite cannot express the {what} the loss {model.loss_name}: it has only the sigmoid, softmax, "
-        f"exp, softplus and a step. {WITHOUT_LINK} Or use to_onnx, which translates most links."
+        f"Treelite cannot express the {what} the loss {model.loss_name}: {known} {WITHOUT_LINK} "
+        "Or use to_onnx, which translates most links."
     )
+
+
+def _probes(export: Export) -> np.ndarray:
+    """Sums, (probes, outputs), across all that the trees can add up to, and densely near the start."""
+    forest = jax.tree.map(np.asarray, export.model.forest).expanded()
+    low, high = forest.values.min(2).sum(0) - 1, forest.values.max(2).sum(0) + 1
+    spread = np.random.default_rng(0).uniform(low, high, (_N_PROBES, forest.n_outputs))
+    near = spread * np.geomspace(1e-4, 1, _N_PROBES)[:, None]
+    sums = forest.start + np.concatenate([[low, high], spread, near])
+    if forest.domain is None:
+        return sums
+    return np.where(np.isfinite(forest.domain).any(0), sums.clip(-_FURTHEST, _FURTHEST), sums)
+
+
+def _matching(sums: np.ndarray, wanted: Any) -> PostProcessorFunc | None:
+    if not isinstance(wanted, np.ndarray) or wanted.size != sums.size:
+        return None
+    for postprocessor, function in _POSTPROCESSORS:
+        with np.errstate(over="ignore"):
+            found = function(sums)
+        if np.allclose(wanted.reshape(sums.shape), found, rtol=1e-10, atol=1e-15 * min(1, np.abs(found).max())):
+            return postprocessor
+    return None

@@ -4,6 +4,7 @@ These call the native library directly: they read the caller's array in place, i
 size, with nothing to compile. Without the library, their NumPy and XLA twins serve.
 """
 
+import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxboost.compiler.fork import is_forked, refuse_if_forked
+from jaxboost.compiler.scopes import standard_promotion
 from jaxboost.kernels import routing
 from jaxboost.kernels.interface import N_BINS, Structure
 from jaxboost.kernels.native import library
@@ -91,29 +94,23 @@ def transposed(bins: np.ndarray) -> np.ndarray:
     return out
 
 
-class Forest:
-    """Trees indexed (rounds, T) and their leaf values (rounds, K, L), ready to predict for binned rows."""
+class PackedTrees:
+    """Trees indexed (rounds, T) and their leaf values (rounds, K, L), laid out as the prediction kernels read them.
 
-    def __init__(self, trees: Structure, values: Any) -> None:
+    The caller vouches for the arrays' shapes, as `Forest.validate` does.
+    """
+
+    def __init__(self, trees: Structure, values: np.ndarray) -> None:
         children = np.ascontiguousarray(trees.children, np.int32)
         column = np.ascontiguousarray(trees.column, np.int32)
         left_bins = np.ascontiguousarray(trees.left_bins, np.uint8)
-        self._values = np.ascontiguousarray(values, np.float64)
-        if column.ndim != 3 or self._values.ndim != 3:
-            raise ValueError("This Model holds a batch of models. Predict under jax.vmap, or index its leaves first.")
-        n_rounds, n_trees, n_splits = column.shape
-        n_outputs = self._values.shape[1]
-        if not (
-            children.shape == (*column.shape, 2)
-            and left_bins.shape == (*column.shape, 32)
-            and self._values.shape == (n_rounds, n_outputs, n_splits + 1)
-            and n_trees in (1, n_outputs)
-            and 0 < n_splits < 2**16
-        ):
-            raise ValueError("The model's arrays do not have matching shapes.")
         self._arrays = children, column, left_bins
-        self._dtype = np.asarray(values).dtype
-        self._native = library() if jax.default_backend() == "cpu" else None
+        self._values, self._dtype = np.ascontiguousarray(values, np.float64), values.dtype
+
+    @property
+    def _native(self) -> ctypes.CDLL | None:
+        """The native kernels, unless an accelerator can do the work."""
+        return library() if is_forked() or jax.default_backend() == "cpu" else None
 
     def _arguments(self, bins: np.ndarray) -> tuple[int, ...]:
         assert bins.dtype == np.uint8 and bins.flags.c_contiguous and bins.shape[1] > 0
@@ -121,11 +118,12 @@ class Forest:
         return bins.ctypes.data, *bins.shape, *(a.ctypes.data for a in self._arrays), n_rounds * n_trees, n_splits
 
     def _on_device(self, kernel: Callable[..., Any], bins: np.ndarray, *extra: np.ndarray) -> np.ndarray:
+        refuse_if_forked("Prediction without the native kernels")
         padded = np.pad(bins, ((0, padded_size(max(len(bins), 1)) - len(bins)), (0, 0)))
-        with jax.enable_x64(self._dtype == np.float64):
+        with jax.enable_x64(self._dtype == np.float64), jax.core.eval_context(), standard_promotion():
             return np.asarray(kernel(padded, *self._arrays, *extra))[..., : len(bins)]
 
-    def scores(self, bins: np.ndarray) -> np.ndarray:
+    def sums(self, bins: np.ndarray) -> np.ndarray:
         """The sum of each row's leaf values, (K, rows) float64."""
         native, values = self._native, self._values
         if native is None:

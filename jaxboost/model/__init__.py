@@ -1,1 +1,1 @@
-"""A fitted model, and how it predicts."""
+"""The fitted model that users see: prediction, inspection, export and saving under one name."""

@@ -35,7 +35,8 @@ def tree(
     index = round * nodes.trees_per_round + chosen % nodes.trees_per_round
     root, end = nodes.roots[index : index + 2]
     splits, names = Splits.of(model), model.feature_names
-    values = nodes.value if output is None or nodes.outputs_per_tree == 1 else nodes.value[:, [chosen]]
+    shared = nodes.trees_per_round == 1
+    values = nodes.value[:, [chosen]] if shared and output is not None else nodes.value
     opened = nodes.is_split & (nodes.depth < (np.inf if max_depth is None else max_depth))
 
     order, waiting = [], [root]
@@ -77,7 +78,7 @@ def tree(
             box["linestyle"] = "--" if nodes.is_split[node] else "-"
         ax.text(x, y, "\n".join(texts[node]), va="center", size=_FONT_SIZE, color="black", bbox=box, **PLAIN)
     ax.set(xlim=(-0.1, max(lefts[-1], 2) - 0.3), ylim=(len(ends) - 0.5, -0.5))
-    own = output is not None or nodes.trees_per_round > 1
+    own = output is not None or not shared
     ax.set_title(f"Round {round}" + f", output {chosen}" * own, loc="left", size="medium")
     ax.set_axis_off()
     return ax

@@ -13,7 +13,6 @@ from jaxboost.boosting import rounds
 from jaxboost.boosting.rounds import Carry, Problem
 from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import TRAIN, Dataset
-from jaxboost.kernels import host
 from jaxboost.model.model import Model
 from jaxboost.objective.derivatives import RowObjective
 from jaxboost.objective.landscape import spread_rows
@@ -39,10 +38,10 @@ def with_bounds(model: Model, problem: Problem, data: Dataset) -> Model:
     if not undefined_at(reach).any():
         return model
     trained = (own_share(rows.weight) > 0) & (own_share(rows.part) == TRAIN)
-    raw = host.Forest(model.trees, model.values).scores(own_share(rows.table.bins))
+    raw = model.forest.scores(own_share(rows.table.bins))
     own = raw.min(1, where=trained, initial=np.inf), raw.max(1, where=trained, initial=-np.inf)
     lows, highs = zip(*data.processes.share(own), strict=True)
-    ends, outward = start + np.stack([np.min(lows, 0), np.max(highs, 0)]), np.array([[-1], [1]])
+    ends, outward = np.stack([np.min(lows, 0), np.max(highs, 0)]), np.array([[-1], [1]])
     near = undefined_at(ends + outward * _MARGIN * (ends[1] - ends[0]))
     return model.replace(bounds=np.where(near, ends, outward * np.inf)) if near.any() else model
 

@@ -11,7 +11,6 @@ from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.boosting.core import precision_of, set_up
 from jaxboost.boosting.signatures import passes_on
 from jaxboost.data.dataset import HELD_OUT, Dataset
-from jaxboost.kernels import host
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.training.bounds import with_bounds
@@ -136,7 +135,7 @@ def _out_of_fold(data: Dataset, models: list[Model], splits: list[Fold]) -> np.n
     masks = [split.held_out for split in splits]
     bins, total = np.asarray(data.rows.table.bins)[: data.n_rows], np.zeros((data.n_rows, models[0].n_outputs))
     for model, held in zip(models, masks, strict=True):
-        total[held] += host.Forest(model.trees, model.values).scores(bins[held]).T + model.start
+        total[held] += model.forest.scores(bins[held]).T
     times_held = np.sum(masks, axis=0)
     raw = total / np.where(times_held > 0, times_held, np.nan)[:, None]
     if data.rows.offset is not None:

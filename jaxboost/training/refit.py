@@ -14,7 +14,6 @@ from jaxboost.boosting.core import precision_of, set_up
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import Dataset
-from jaxboost.kernels import host
 from jaxboost.kernels.interface import Structure
 from jaxboost.model.model import Model
 from jaxboost.objective.solvers import Optimizer
@@ -81,7 +80,7 @@ def refit(
     data = Dataset(X, y, sample_weight=sample_weight, offset=offset, group=group, binner=model.binner)
     with precision_of(data):
         setup, dtype = set_up(data, default_loss(loss, model), config, {}), data.layout.dtype
-        leaf = host.Forest(model.trees, model.values).leaves(np.asarray(data.rows.table.bins))
+        leaf = model.forest.leaves(np.asarray(data.rows.table.bins))
         ensemble = _Ensemble(model.trees, leaf, np.array(model.values, dtype), np.array(model.start, dtype))  # type: ignore[arg-type]
         values, start, carry, healthy = run(_refit, setup.on(data), ensemble)
         if not healthy:

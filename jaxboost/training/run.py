@@ -15,9 +15,8 @@ from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.rounds import Carry, Problem, Report
 from jaxboost.compiler.tracing import compiled, run
 from jaxboost.data.dataset import Dataset
-from jaxboost.kernels import host
 from jaxboost.kernels.memory import explain_exhaustion, release_freed_memory
-from jaxboost.model.model import Model
+from jaxboost.model.model import Model, joined
 from jaxboost.parallel.placement import from_own_share, own_share
 from jaxboost.parallel.sharded import split_along
 from jaxboost.training.bounds import bounded_losses
@@ -69,8 +68,7 @@ def _continue(problem: Problem, raw: Array, round: Array) -> Carry:
 def scores_of(model: Model, data: Dataset) -> np.ndarray:
     """A model's scores, offsets included, for this process's share of the rows: (outputs, rows)."""
     rows = data.rows
-    raw = host.Forest(model.trees, model.values).scores(own_share(rows.table.bins))
-    raw += np.asarray(model.start)[:, None]
+    raw = np.asarray(model.forest.scores(own_share(rows.table.bins)))
     if rows.offset is not None:
         raw += own_share(rows.offset)
     return raw.astype(data.layout.dtype)
@@ -140,7 +138,7 @@ class Run:
         reports, parameters = jax.tree.map(lambda values: values[:n_rounds], self._whole_log())
         last = [values[-1] for values in parameters] if len(reports.values) else self.first_parameters
         model = self.setup.model(self.start, last, reports)
-        return _joined([model] if self.earlier is None else [self.earlier, model])
+        return joined([model] if self.earlier is None else [self.earlier, model])
 
     def state(self) -> dict[str, np.ndarray]:
         """All that has changed since the run began, with this process's share of the rows' scores."""
@@ -166,31 +164,3 @@ def _named(tree: object) -> dict[str, np.ndarray]:
 def _placed_like(old: Array, share: np.ndarray) -> Array:
     # The copy is the device's own, which the next rounds may overwrite.
     return jnp.copy(from_own_share(share, old.sharding, old.shape) if old.committed else share)
-
-
-def _joined(models: list[Model]) -> Model:
-    """The models' rounds end to end, with room for no more leaves than some tree has."""
-    n_leaves = max(2, *(-int(np.min(model.trees.children, initial=-1)) for model in models))
-    n_trees = max(model.trees.column.shape[1] for model in models)
-
-    def resized(values: Any, size: int, fill: int = 0) -> Any:
-        values = np.asarray(values)[:, :, :size]
-        padding = [(0, size - values.shape[2] if axis == 2 else 0) for axis in range(values.ndim)]
-        values = np.pad(values, padding, constant_values=fill)
-        return np.broadcast_to(values, (len(values), max(n_trees, values.shape[1]), *values.shape[2:]))
-
-    def arrays(model: Model) -> tuple[object, np.ndarray]:
-        children, *splits, count = model.trees
-        fitted = (
-            resized(children, n_leaves - 1, ~0),
-            *(resized(a, n_leaves - 1) for a in splits),
-            resized(count, n_leaves),
-        )
-        return type(model.trees)(*fitted), resized(model.values, n_leaves)
-
-    trees, values = jax.tree.map(lambda *pieces: np.concatenate(pieces), *map(arrays, models))
-    history = {
-        name: np.concatenate([model.history.get(name, np.full(model.n_rounds, np.nan)) for model in models])
-        for name in models[-1].history
-    }
-    return models[-1].replace(trees=trees, values=values, history=history, link=models[0].link)

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.forests import KINDS, mean_score, random_model, table
+from tests.forests import KINDS, into_domain_by_hand, mean_score, random_model, table, with_domain
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -28,6 +28,15 @@ def test_without_rows_is_the_weighted_traversal(kind, features):
             .assign(**{name: grid[i] for name, grid, i in zip(features, result.grid, index, strict=True)})
         )
         np.testing.assert_allclose(result.values[index], mean_score(model, model.bin(row)[0], known), atol=1e-12)
+
+
+def test_in_a_domain_rows_are_linked_before_averaging_and_the_traversal_after():
+    plain, X = random_model(table(), 3, 3), table().iloc[:100]
+    model, grid = with_domain(plain), [0, 3]
+    over_rows = [into_domain_by_hand(plain.predict_raw(X.assign(whole=value))).mean(0) for value in grid]
+    np.testing.assert_allclose(model.partial_dependence("whole", X, grid=grid).values, over_rows)
+    traversal = into_domain_by_hand(plain.partial_dependence("whole", grid=grid).values)
+    np.testing.assert_allclose(model.partial_dependence("whole", grid=grid).values, traversal)
 
 
 def test_link_averages_predictions():

@@ -30,6 +30,22 @@ def test_importances_follow_friedman():
         random_model(table(), 3, 1).importances(output=0)
 
 
+def test_a_directed_tree_counts_for_the_outputs_that_it_moves_in_any_units():
+    model = random_model(table(), 3, 3)
+
+    def directed(matrix):
+        return model.replace(forest=model.forest.replace(directions=np.tile(matrix, (model.n_rounds, 1, 1))))
+
+    swapped = directed(np.eye(3)[[2, 0, 1]] * -4)
+    for kind in ("influence", "gain", "splits"):
+        np.testing.assert_allclose(swapped.importances(kind, output=0), model.importances(kind, output=2))
+    mixing = np.tril(np.ones((3, 3)))
+    mixed, rescaled = directed(mixing), directed(mixing * [[1e6], [1], [1e-3]])
+    np.testing.assert_allclose(mixed.importances(output=1), rescaled.importances(output=1))
+    np.testing.assert_allclose(mixed.importances("gain"), model.importances("gain"))
+    np.testing.assert_array_equal(mixed.importances("splits"), model.importances("splits"))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_frame_alone_is_enough_to_predict(kind):
     model, rows = random_model(table(False), *KINDS[kind]), odd_rows(table(False)).iloc[:36]
@@ -49,7 +65,10 @@ def test_the_frame_alone_is_enough_to_predict(kind):
                 else:
                     way = "yes" if str(value).removesuffix(".0") in node["categories"] else "no"
                 node = tree[node[way]]
-            raw[index, node.get("output", slice(None))] += np.squeeze([v for k, v in node.items() if "value" in k])
+            if "value_0" in node:
+                raw[index] += [node[f"value_{output}"] for output in range(3)]
+            else:
+                raw[index, node.get("output", 0)] += node["value"]
     np.testing.assert_allclose(raw.squeeze(), model.predict_raw(rows), atol=1e-12)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxboost as jb
 from jaxboost.inspection import tree_shap
-from tests.forests import KINDS, mean_score, odd_rows, random_model, table
+from tests.forests import KINDS, mean_score, odd_rows, random_model, row_weights, table, with_domain
 
 
 @pytest.fixture(params=["native", "numpy"])
@@ -40,6 +40,24 @@ def test_matches_brute_force(kind, kernel):
         np.testing.assert_allclose(explanation.values[row].reshape(values.shape), values, atol=1e-12)
         np.testing.assert_allclose(explanation.base_values[row], base, atol=1e-12)
     np.testing.assert_allclose(model.explain(rows.iloc[4:5]).values, explanation.values[4:5], atol=1e-13)
+
+
+def test_the_base_value_is_the_weighted_mean_score():
+    model = random_model(table(), 3, 3, directed=True)
+    mean = np.average(model.predict_raw(table()), axis=0, weights=row_weights(len(table())))
+    np.testing.assert_allclose(model.explain(table().iloc[:1]).base_values[0], mean, atol=1e-12)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-7, 0])
+def test_values_in_a_domain_keep_their_proportions_and_add_up(scale):
+    plain, rows = random_model(table(), 3, 3), odd_rows(table())
+    plain = plain.replace(values=plain.values * scale)
+    model, offset = with_domain(plain), np.arange(len(rows))
+    found, unlinked = model.explain(rows, offset=offset), plain.explain(rows).values
+    expected = model.predict_raw(rows, offset=offset)
+    np.testing.assert_allclose(found.base_values + found.values.sum(1), expected, rtol=1e-12, atol=1e-12)
+    np.testing.assert_array_equal(np.sign(found.values), np.sign(unlinked))
+    np.testing.assert_allclose(found.values[:, 0] * unlinked[:, 3], found.values[:, 3] * unlinked[:, 0], rtol=1e-12)
 
 
 def chain(X, depth):

@@ -11,7 +11,7 @@ import pytest
 import treelite
 
 import jaxboost as jb
-from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table
+from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table, with_domain
 
 
 def run_onnx(proto, **inputs):
@@ -132,6 +132,30 @@ def test_every_shipped_link(name):
         assert "Treelite cannot express" in str(error) and model.inverse_link is not None
 
 
+@dtypes
+def test_onnx_links_the_sums_into_a_domain_before_the_offset(dtype):
+    model = with_domain(random_model(NUMBERS, 3, 3, directed=True, loss=Linked(jnp.tanh)))
+    rows, offset = NUMBERS.astype(dtype), np.resize([0.5, -1], (200, 3)).astype(dtype)
+    found = run_onnx(model.to_onnx(dtype=dtype, offset=True), X=rows, offset=offset)
+    close = functools.partial(assert_close, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
+    close(found["raw"], model.predict_raw(rows, offset=offset))
+    close(found["prediction"], model.predict(rows, offset=offset))
+
+
+@both
+@pytest.mark.parametrize("edges", [(0, np.inf), (0, 1)])
+@pytest.mark.parametrize("link", [True, False])
+def test_domains_that_both_can_express(through, edges, link):
+    model = with_domain(random_model(NUMBERS), np.c_[list(edges)])
+    assert_close(through(model, NUMBERS, link=link), model.predict_raw(NUMBERS), rtol=1e-6)
+
+
+def test_treelite_refuses_other_domains():
+    for link in (True, False):
+        with pytest.raises(ValueError, match=r"Treelite cannot express.*domain of the loss Squared.*to_onnx"):
+            with_domain(random_model(NUMBERS), [[-1], [np.inf]]).to_treelite(link=link)
+
+
 def many_parts(raw):
     a, b, c = raw
     return {
@@ -173,7 +197,7 @@ def test_a_loaded_model_without_its_loss(through, tmp_path):
     with pytest.raises(ValueError, match=r"jaxboost\.load.*link=False"):
         through(reloaded(model, tmp_path), NUMBERS)
     assert_close(through(reloaded(model, tmp_path), NUMBERS, link=False), model.predict_raw(NUMBERS), atol=1e-12)
-    classifier = model.replace(loss=jb.objective.loss.as_loss(lambda raw, y: raw * y), link="sigmoid")
+    classifier = model.replace(loss=jb.loss.as_loss(lambda raw, y: raw * y), link="sigmoid")
     assert_close(through(reloaded(classifier, tmp_path), NUMBERS), classifier.predict(NUMBERS), rtol=1e-6)
 
 

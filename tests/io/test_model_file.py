@@ -1,15 +1,19 @@
+import datetime
+import decimal
 import io
 import json
 import os
 import zipfile
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
 import jaxboost as jb
+from tests.forests import random_model, reloaded, with_domain
 
 ROWS = np.arange(120)
 X = pd.DataFrame(
@@ -76,16 +80,70 @@ def test_format_version_1_still_opens():
     assert isinstance(model.loss, jb.losses.Huber) and model.feature_names == list(X)
     assert np.abs(model.predict(X) - Y).mean() < 0.5
     assert 0.1 < model.loss.delta < 1 and model.settings["max_depth"] == 3 and len(model.history["train"]) == 25
+    assert model.classes is None and model.constraints == {} and model.forest.weight is None
+
+
+def test_directions_weights_domain_and_bounds_are_saved(tmp_path):
+    model = with_domain(random_model(X, 3, 3, directed=True)).replace(bounds=np.array([[0, 0, 3], [2, np.inf, 4]]))
+    loaded = reloaded(model, tmp_path)
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
+    np.testing.assert_array_equal(loaded.explain(X).values, model.explain(X).values)
+    assert loaded.predict(X)[:, 0].max() == 2 < loaded.predict_raw(X)[:, 0].max()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.array(["no", "größe <b>"]),
+        np.array(["1", "x\0"], object),
+        np.array([b"\xff", b"ab"]),
+        np.array([False, True]),
+        np.array([7, 2**64 - 1], np.uint64),
+        np.array([-1, 3], np.float32),
+        np.array(["2020-01-01", "2021-02-03T00:00:00.000000001"], "M8[ns]"),
+        np.array([1, 2], "m8[D]"),
+        np.array([datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)]),
+        np.array([datetime.time(1, 2), datetime.time(3, 4)]),
+        np.array([datetime.timedelta(-1, 2, 3), pd.Timedelta("1h")]),
+        np.array(pd.date_range("2020", periods=2, tz="Asia/Tokyo").tolist()),
+        np.array([decimal.Decimal("0.10"), 2**70]),
+    ],
+    ids=str,
+)
+def test_classes_are_saved_and_pass_through_jit(labels, tmp_path):
+    model = random_model(X[["id"]], n_rounds=1).replace(classes=labels)
+    loaded = reloaded(model, tmp_path)
+    assert loaded.classes.dtype == labels.dtype and loaded.classes.tolist() == labels.tolist()
+    assert jax.eval_shape(lambda model: model, model).classes.tolist() == labels.tolist()
+
+
+def test_labels_of_other_types_are_saved_as_text(tmp_path):
+    model = random_model(X[["id"]], n_rounds=1).replace(classes=np.array([pd.Interval(0, 1), pd.Interval(1, 2)]))
+    assert reloaded(model, tmp_path).classes.tolist() == ["(0, 1]", "(1, 2]"]
+
+
+@pytest.mark.parametrize("signs", [[1, 0, [0, -1, 1], 0], {0: np.int32(1), 2: np.array([0, -1, 1])}])
+def test_constraints_are_saved_and_pass_through_jit(signs, tmp_path):
+    constraints = {"monotone_constraints": signs, "interaction_constraints": ((0, 3), (1,))}
+    model = jax.jit(lambda model: model)(random_model(X, 3, 3).replace(constraints=constraints))
+    expected = {"monotone_constraints": [1, 0, [0, -1, 1], 0], "interaction_constraints": [[0, 3], [1]]}
+    assert reloaded(model, tmp_path).constraints == expected
+    assert jax.tree.structure(model) != jax.tree.structure(model.replace(constraints={}))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"header": {"version": 2}}, "newer"),
+        ({"header": {"version": 3}}, "newer"),
         ({"header": {"format": "other"}}, "not a jaxboost model"),
         ({"header": {"names": ["a"]}}, "names"),
         ({"header": {"link": "eval"}}, "link"),
         ({"header": {"features": [{"kind": "number"}] * 4}}, "inconsistent"),
+        ({"header": {"classes": {"dtype": "U999999999", "labels": ["a"]}}}, "inconsistent"),
+        ({"header": {"classes": {"dtype": "O", "labels": [{"decimal": "x"}]}}}, "inconsistent"),
+        ({"header": {"constraints": {"monotone_constraints": [2, 0, 0, 0]}}}, "monotone"),
+        ({"header": {"constraints": {"interaction_constraints": [[4]]}}}, "interaction"),
+        ({"header": {"constraints": {"n_estimators": 1}}}, "constraints"),
         ({"column": lambda a: a + 1000}, "column"),
         ({"children": lambda a: np.minimum(a, 0)}, "links"),
         ({"children": lambda a: a * 1000}, "links"),

@@ -192,8 +192,8 @@ def test_prediction_matches_xla(n_leaves):
     values = np.random.default_rng(0).normal(size=(3, 2, n_leaves)).astype(np.float32)
     scores, leaves = routing.sum_trees(table.bins, *trees[:3], values), routing.find_leaves(table.bins, *trees[:3])
     for n_rows in (0, 1, 63, 64, 257, 3000):
-        forest = host.Forest(trees, values)
-        np.testing.assert_allclose(forest.scores(table.bins[:n_rows]), np.asarray(scores)[:, :n_rows], atol=1e-5)
+        forest = host.PackedTrees(trees, values)
+        np.testing.assert_allclose(forest.sums(table.bins[:n_rows]), np.asarray(scores)[:, :n_rows], atol=1e-5)
         np.testing.assert_array_equal(forest.leaves(table.bins[:n_rows]), np.asarray(leaves)[..., :n_rows])
 
 
@@ -203,8 +203,8 @@ def test_prediction_stays_in_bounds_on_any_arrays(n_splits):
     wild = [-(2**31), 2**31 - 1, -70_000, 70_000, *range(-30, 30)]
     children, column = random.choice(wild, (50, 1, n_splits, 2)), random.choice(wild, (50, 1, n_splits))
     trees = Structure(children, column, random.integers(0, 256, (50, 1, n_splits, 32)), None, None)
-    forest = host.Forest(trees, np.ones((50, 1, n_splits + 1)))
-    assert (forest.scores(problem(0)[0].bins) == 50).all()
+    forest = host.PackedTrees(trees, np.ones((50, 1, n_splits + 1)))
+    assert (forest.sums(problem(0)[0].bins) == 50).all()
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to pin a process to one core")

@@ -14,10 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.compiler.fork import refuse_if_forked
+from jaxboost.compiler.scopes import unshared
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner
 from jaxboost.kernels.interface import N_BINS, Structure
 from jaxboost.kernels.routing import goes_left
+from jaxboost.trees.forest import AnyArray, Forest
 
 _ROWS_AT_ONCE = 256
 _WINDOW = 16  # bins on each side whose widths are averaged, so that slopes do not carry the edges' sampling noise
@@ -29,10 +32,10 @@ _TIE = 1e-7  # a value on an edge is below it, however small the width
 class _Scale(NamedTuple):
     """Each binned column's piecewise-linear map from values to ranks. Bin b lies between knots b - 1 and b."""
 
-    edges: Any  # (columns, N_BINS) the value at each knot
-    ranks: Any  # (columns, N_BINS) the rank at each knot: -_FAR and _FAR at the two ends
-    slopes: Any  # (columns, N_BINS) of rank by value in each bin
-    blurred: Any  # (columns,) False for categories, and where fewer than two edges give no scale
+    edges: AnyArray  # (columns, N_BINS) the value at each knot
+    ranks: AnyArray  # (columns, N_BINS) the rank at each knot: -_FAR and _FAR at the two ends
+    slopes: AnyArray  # (columns, N_BINS) of rank by value in each bin
+    blurred: AnyArray  # (columns,) False for categories, and where fewer than two edges give no scale
 
 
 @functools.lru_cache(8)
@@ -66,8 +69,9 @@ def check_width(width: Any) -> None:
 
 
 @jax.jit
-def smooth_scores(binner: Binner, trees: Structure, values: Array, matrix: Array, width: Array) -> Array:
-    """The sum over rounds of the mean leaf `values` for each row of an encoded `matrix`, as (rows, outputs)."""
+def smooth_sums(binner: Binner, forest: Forest, matrix: Array, width: Array) -> Array:
+    """The start plus each tree's mean leaf value for each row of an encoded `matrix`, as (outputs, rows)."""
+    forest = forest.expanded()
     scale = jax.tree.map(jnp.asarray, _scale(binner, matrix.dtype))
     bins = encoding.bin_matrix(binner, matrix).T.astype(jnp.int32)
     knot, beyond = _place(scale, matrix[:, binner.source.astype(np.int32)].T, bins)
@@ -96,26 +100,28 @@ def smooth_scores(binner: Binner, trees: Structure, values: Array, matrix: Array
         leaves = round[1].astype(total.dtype).reshape(len(chances), -1, round[1].shape[1])
         return total + jnp.einsum("tkl,tlr->tkr", leaves, chances, precision="highest").reshape(total.shape), None
 
-    zeros = jnp.zeros((values.shape[1], matrix.shape[0]), jnp.promote_types(values.dtype, matrix.dtype))
-    return jax.lax.scan(add_round, zeros, (trees, values))[0].T
+    zeros = jnp.zeros((forest.n_outputs, matrix.shape[0]), jnp.promote_types(forest.values.dtype, matrix.dtype))
+    return jax.lax.scan(add_round, zeros, (forest.trees, forest.values))[0] + forest.start[:, None]
 
 
-def host_smooth_scores(binner: Binner, trees: Structure, values: Any, matrix: np.ndarray, width: Any) -> np.ndarray:
-    """`smooth_scores` in float64, in blocks of one size, so that no new number of rows compiles."""
+def host_smooth_sums(binner: Binner, forest: Forest, matrix: np.ndarray, width: float) -> np.ndarray:
+    """`smooth_sums` in float64, in blocks of one size, so that no new number of rows compiles."""
+    refuse_if_forked("Smooth prediction")
+    forest.validate(len(binner.source))
     padded = np.pad(matrix.astype(np.float64), ((0, -len(matrix) % _ROWS_AT_ONCE), (0, 0)))
-    out = np.empty((len(padded), np.shape(values)[1]))
+    out = np.empty((forest.n_outputs, len(padded)))
     with jax.enable_x64(), jax.core.eval_context():
-        forest = jax.device_put((trees, values))
+        on_device = jax.device_put(unshared(forest))
         for first in range(0, len(padded), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
-            out[rows] = smooth_scores(binner, *forest, padded[rows], np.float64(width))
-    return out[: len(matrix)]
+            out[:, rows] = smooth_sums(binner, on_device, padded[rows], np.float64(width))
+    return out[:, : len(matrix)]
 
 
 def _place(scale: _Scale, values: Array, bins: Array) -> tuple[Array, Array]:
     """Each value's rank, as its nearest knot's and the rest: apart, rounding never moves it across the knot."""
 
-    def at(table: Array, index: Array) -> Array:
+    def at(table: AnyArray, index: Array) -> Array:
         return jnp.take_along_axis(table, jnp.clip(index, 0, N_BINS - 1), axis=1)
 
     greatest = jnp.finfo(values.dtype).max / 2

@@ -1,0 +1,221 @@
+"""What a fitted model holds, and how it predicts. `Model` adds inspection, export and saving, which build on this."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboost.compiler.scopes import standard_promotion, unshared
+from jaxboost.data import encoding
+from jaxboost.data.binner import Binner, Encoded
+from jaxboost.data.dataset import is_traced
+from jaxboost.data.targets import read_offset
+from jaxboost.kernels.interface import Structure
+from jaxboost.loss import Loss, loss_name, overrides
+from jaxboost.prediction import links, smoothing
+from jaxboost.prediction.detached_loss import DetachedLoss
+from jaxboost.trees.forest import AnyArray, Forest
+from jaxboost.trees.nodes import Nodes
+
+LINKS: dict[str, links.Link] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """A forest with its binning and its loss. `Model` describes the fields."""
+
+    forest: Forest
+    loss: Loss
+    history: dict[str, Any]
+    binner: Binner
+    link: str | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    bounds: AnyArray | None = None
+    classes: np.ndarray | None = None
+    constraints: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def trees(self) -> Structure:
+        """The splits, indexed (rounds, trees in a round)."""
+        return self.forest.trees
+
+    @property
+    def values(self) -> Any:
+        """The leaf values, (rounds, outputs, leaves), already shrunk by the learning rate."""
+        return self.forest.values
+
+    @property
+    def start(self) -> Any:
+        """The score before the first round, (outputs,)."""
+        return self.forest.linked_start
+
+    @property
+    def n_rounds(self) -> int:
+        return self.forest.n_rounds
+
+    @property
+    def n_outputs(self) -> int:
+        return self.forest.n_outputs
+
+    @property
+    def n_features(self) -> int:
+        return len(self.binner.features)
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The columns' names, or x0, x1, ... if X had none."""
+        return list(self.binner.names or (f"x{index}" for index in range(self.n_features)))
+
+    @property
+    def loss_name(self) -> str:
+        """What the loss is called, also in a model that was loaded without its code."""
+        return self.loss.name if isinstance(self.loss, DetachedLoss) else loss_name(self.loss)
+
+    @property
+    def inverse_link(self) -> links.Link | None:
+        """What `predict` applies to one row's scores, or None if it returns them as they are."""
+        if self.link:
+            return LINKS[self.link]
+        if overrides(self.loss, "predict"):
+            return unshared(self.loss).predict
+        return None if self.bounds is None else self._within_bounds
+
+    def predict_raw(self, X: Any, *, offset: Any = None, smooth: Any = None) -> Any:
+        """The scores, (rows,) or (rows, outputs).
+
+        Args:
+            X: Any table that `fit` takes, or the result of `encode`.
+            offset: Added to the scores. A model fitted with an offset leaves it out unless it is given.
+            smooth: Blur each numeric feature by this share of its training distribution, such as 0.05, so that the
+                scores have useful gradients with respect to X. They tend to the exact ones as it goes to zero.
+        """
+        sums = self.forest.sums(self.bin(X)) if smooth is None else self._smooth_sums(X, smooth)
+        return self.with_offset(self.forest.link(sums).T, offset)
+
+    def predict(self, X: Any, *, offset: Any = None, smooth: Any = None) -> Any:
+        """The scores of `predict_raw`, passed through the loss's inverse link, `loss.predict`."""
+        return self.apply_link(self.predict_raw(X, offset=offset, smooth=smooth))
+
+    def apply_link(self, raw: Any) -> Any:
+        """Apply the loss's inverse link to each row of scores."""
+        if not (self.link or overrides(self.loss, "predict")):
+            return raw if self.bounds is None else self._within_bounds(raw)
+        if isinstance(raw, jax.core.Tracer) or self._link_is_traced:
+            with standard_promotion():
+                return jax.vmap(self._own_link)(raw)
+        return self._link_on_host(np.asarray(raw, np.float64))
+
+    def staged_predict_raw(self, X: Any, *, offset: Any = None) -> Iterator[np.ndarray]:
+        """The scores after each round in turn."""
+        bins = self._bin_on_host(X)
+        sums = self.forest.rounds(slice(0)).sums(bins)
+        offset = None if offset is None else read_offset(offset, len(bins), None)
+        for index in range(self.n_rounds):
+            one_round = self.forest.rounds(slice(index, index + 1)).replace(start=np.zeros(self.n_outputs))
+            sums = sums + one_round.sums(bins)
+            yield self.with_offset(self.forest.link(sums).T.copy(), offset)
+
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
+        """The predictions after each round in turn."""
+        return map(self.apply_link, self.staged_predict_raw(X, offset=offset))
+
+    def apply(self, X: Any) -> Any:
+        """Each row's leaf in each tree: (rows, rounds), or (rows, rounds, outputs) with a tree for each output."""
+        leaves = self.forest.leaves(self.bin(X)).transpose(2, 0, 1).astype(np.int32)
+        return leaves[..., 0] if leaves.shape[2] == 1 else leaves
+
+    def encode(self, X: Any) -> Encoded:
+        """A table with categories or times as one float matrix, for transformed functions and exported models."""
+        return X if isinstance(X, Encoded) else encoding.encode(self.binner, X)
+
+    def bin(self, X: Any) -> Any:
+        """Each row's bin in each binned column, as uint8. Traced input gives a JAX array."""
+        if is_traced(X):
+            with standard_promotion():
+                return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, jnp))
+        return self._bin_on_host(X)
+
+    def first_rounds(self, n_rounds: int) -> Self:
+        """The model as it was after `n_rounds` rounds. The loss keeps its final fitted values."""
+        if not 0 <= n_rounds <= self.n_rounds:
+            raise ValueError(f"n_rounds must be from 0 to {self.n_rounds}, not {n_rounds}.")
+        history = jax.tree.map(lambda curve: curve[:n_rounds], self.history)
+        return self.replace(forest=self.forest.rounds(slice(n_rounds)), history=history)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some attributes changed, which may include `trees`, `values` and `start`."""
+        forest: Forest = changes.pop("forest", self.forest)
+        if arrays := {name: changes.pop(name) for name in ("trees", "values") if name in changes}:
+            forest = forest.replace(**arrays)
+        if "start" in changes:
+            forest = forest.with_linked_start(changes.pop("start"))
+        return dataclasses.replace(self, forest=forest, **changes)
+
+    def with_offset(self, raw: AnyArray, offset: Any) -> AnyArray:
+        """Scores (rows, outputs) plus any offset, in the shape that users get."""
+        if offset is not None:
+            if is_traced((raw, offset)):
+                offset = jnp.asarray(offset)
+                if offset.ndim not in (1, 2) or offset.shape[0] != raw.shape[0]:
+                    raise ValueError(f"offset has shape {offset.shape}, but X has {raw.shape[0]} rows.")
+                offset = offset[:, None] if offset.ndim == 1 else offset
+            else:
+                offset = read_offset(offset, len(raw), None)
+            if offset.shape[1] not in (1, self.n_outputs):
+                raise ValueError(f"offset has {offset.shape[1]} columns, but the model has {self.n_outputs} outputs.")
+            with standard_promotion():
+                raw = offset + raw
+        return raw[:, 0] if self.n_outputs == 1 else raw
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def nodes(self) -> Nodes:
+        """The trees as one flat table of nodes."""
+        refuse_traced("Explanation and export", self.forest.is_traced)
+        return Nodes(self.forest, len(self.binner.source))
+
+    @property
+    def _own_link(self) -> links.Link:
+        return LINKS[self.link] if self.link else unshared(self.loss).predict
+
+    @functools.cached_property
+    def _link_is_traced(self) -> bool:
+        return is_traced(self.loss)
+
+    @functools.cached_property
+    def _link_on_host(self) -> links.Link:
+        return links.on_host(self._own_link, self.n_outputs)
+
+    def _within_bounds(self, raw: Any) -> Any:
+        assert self.bounds is not None
+        low, high = unshared(self.bounds[:, 0] if self.n_outputs == 1 else self.bounds)
+        xp = jnp if is_traced((raw, low)) else np
+        with standard_promotion():
+            return xp.clip(raw, low, high)
+
+    def _bin_on_host(self, X: Any) -> np.ndarray:
+        if isinstance(X, Encoded):
+            return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, np))
+        return self.binner.transform(X)
+
+    @standard_promotion()
+    def _smooth_sums(self, X: Any, width: Any) -> AnyArray:
+        smoothing.check_width(width)
+        X = X if is_traced(X) else self.encode(X)
+        if self.forest.is_traced or is_traced((X, width)):
+            matrix = encoding.float_matrix(self.binner, X, jnp)
+            return smoothing.smooth_sums(self.binner, unshared(self.forest), matrix, width)
+        return smoothing.host_smooth_sums(self.binner, self.forest, encoding.float_matrix(self.binner, X, np), width)
+
+
+def refuse_traced(what: str, traced: bool) -> None:
+    """Raise a TypeError if something that needs concrete arrays was given `traced` ones."""
+    if traced:
+        raise TypeError(f"{what} cannot run under jit, vmap or grad. Return the model, and use it outside.")
