@@ -14,6 +14,7 @@ from jax import Array
 from jaxboost import kernels, limits
 from jaxboost.boosting import defaults, rounds
 from jaxboost.boosting.config import Config, is_number
+from jaxboost.boosting.constraints import Constraints
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.plan import Plan, make_plan
 from jaxboost.boosting.rounds import Carry, Problem, Report
@@ -46,6 +47,7 @@ class Setup:
     metric_names: tuple[str, ...] = field(metadata={"static": True})
     n_outputs: int = field(metadata={"static": True})
     layout: Layout
+    constraints: Constraints = field(metadata={"static": True})
 
     def on(self, data: Dataset) -> Problem:
         """The problem of boosting on `data`."""
@@ -77,7 +79,8 @@ class Setup:
     def model(self, start: Any, parameters: Sequence[Any], reports: Report) -> Model:
         """The model made of `reports`, stacked by round."""
         history = self.history(reports.losses)
-        return Model(Forest(reports.trees, reports.values, start), self.loss(parameters), history, self.layout.binner)
+        forest, constraints = Forest(reports.trees, reports.values, start), self.constraints.as_settings()
+        return Model(forest, self.loss(parameters), history, self.layout.binner, constraints=constraints)
 
 
 @jax.tree_util.register_dataclass
@@ -199,7 +202,8 @@ def _set_up(data: Dataset, readable: Dataset, loss: Any, config: Config, metrics
     objective, hooks = bind(loss, data.rows, n_outputs, chosen), bind_hooks(loss, data, n_outputs)
     screen_loss(loss, data.rows, n_outputs)
     plan = make_plan(config, data, n_outputs, chosen)
-    return Setup(objective, hooks, scorers, plan, jax.tree.structure(loss), tuple(metrics), n_outputs, data.layout)
+    structure, constraints = jax.tree.structure(loss), Constraints.of(config, data.binner)
+    return Setup(objective, hooks, scorers, plan, structure, tuple(metrics), n_outputs, data.layout, constraints)
 
 
 def settled(problem: Problem, carry: Carry, *others: Any) -> tuple[Any, ...]:

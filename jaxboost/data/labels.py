@@ -21,8 +21,7 @@ class Classes:
         if values.ndim == 2:
             classes = cls(np.arange(values.shape[1]), multilabel=True)
             return classes, classes.encode(values)
-        if weight is not None and len(weight) != len(values):
-            raise ValueError(f"y has {len(values):,} rows, but X has {len(weight):,}. Give one label for each row.")
+        _require_one_each(values, weight)
         counted = values if weight is None else values[weight > 0]
         try:
             labels = np.unique(counted)
@@ -40,14 +39,16 @@ class Classes:
         if keep_declared_order and len(labels) > 2 and (declared := _declared_order(y)):
             labels = labels[np.argsort([declared.index(label) for label in labels.tolist()])]
         classes = cls(labels)
-        if len(counted) == len(values):
-            return classes, classes.encode(values)
-        codes = np.zeros(len(values), np.int32)
-        codes[weight > 0] = classes.encode(counted)  # type: ignore[operator]
-        return classes, codes
+        return classes, classes.encode(values, weight)
 
-    def encode(self, y: Any) -> np.ndarray:
-        """Each label's code."""
+    @property
+    def look_like_other_codes(self) -> bool:
+        """Whether some label is the code of another class, as with the labels 1, 2 and 3."""
+        codes = set(range(len(self.labels)))
+        return any(label in codes and label != code for code, label in enumerate(self.labels.tolist()))
+
+    def encode(self, y: Any, weight: np.ndarray | None = None, name: str = "y") -> np.ndarray:
+        """Each label's code. A row of weight zero may hold anything, and gets code 0."""
         values = _read(y)
         if self.multilabel:
             if not np.isin(values, (0, 1)).all():
@@ -56,21 +57,30 @@ class Classes:
                     "use sklearn.multioutput.MultiOutputClassifier."
                 )
             return values.astype(np.int32)
-        order = np.argsort(self.labels).astype(np.int32)
-        if unknown := list(
-            set(values.tolist() if values.dtype == object else np.unique(values).tolist()) - set(self.labels.tolist())
-        ):
-            raise ValueError(f"eval_set has the label {unknown[0]!r}, which is not among the training classes.")
-        return order[np.searchsorted(self.labels[order], values)]
+        if values.ndim != 1:
+            raise ValueError(f"{name} has shape {values.shape}, but the model takes one label for each row.")
+        _require_one_each(values, weight)
+        counted = slice(None) if weight is None else weight > 0
+        found = values[counted] if values.dtype == object else np.unique(values[counted])
+        if unknown := set(found.tolist()) - set(self.labels.tolist()):
+            _refuse_missing(values, weight, name)
+            raise ValueError(
+                f"{name} has the label {min(unknown, key=repr)!r}, which is not among the model's classes, "
+                f"{self.labels[:20].tolist()}. A model's classes are those of its first training rows."
+            )
+        order, codes = np.argsort(self.labels), np.zeros(len(values), np.int32)
+        codes[counted] = order[np.searchsorted(self.labels[order], values[counted])]
+        return codes
 
-    def weights(self, class_weight: Any, codes: np.ndarray, weight: np.ndarray | None) -> np.ndarray | None:
+    def weights(self, class_weight: object, codes: np.ndarray, weight: np.ndarray | None) -> np.ndarray | None:
         """Each class's weight, by code."""
         if class_weight is None:
             return None
         if self.multilabel:
             raise ValueError("class_weight needs one label for each row. Use sample_weight, or weigh in the loss.")
         if isinstance(class_weight, str) and class_weight == "balanced":
-            return 1 / np.bincount(codes, weight)
+            totals = np.bincount(codes, weight, minlength=len(self.labels))
+            return 1 / np.maximum(totals, totals[totals > 0].min())  # an absent class counts as the rarest
         labels = self.labels.tolist()
         if not isinstance(class_weight, dict) or (
             class_weight.keys() - set(labels) and set(labels) - class_weight.keys()
@@ -101,10 +111,15 @@ def _read(y: Any) -> np.ndarray:
     return values
 
 
-def _refuse_missing(values: np.ndarray, weight: np.ndarray | None) -> None:
+def _require_one_each(values: np.ndarray, weight: np.ndarray | None) -> None:
+    if weight is not None and len(weight) != len(values):
+        raise ValueError(f"y has {len(values):,} rows, but X has {len(weight):,}. Give one label for each row.")
+
+
+def _refuse_missing(values: np.ndarray, weight: np.ndarray | None, name: str = "y") -> None:
     for row, label in enumerate(values.tolist()):
         if is_missing(label) and (weight is None or weight[row] > 0):
-            raise ValueError(f"y is missing (NaN) in row {row}. Drop such rows or give them weight 0.") from None
+            raise ValueError(f"{name} is missing (NaN) in row {row}. Drop such rows or give them weight 0.") from None
 
 
 def _declared_order(y: Any) -> list[Any]:

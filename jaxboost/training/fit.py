@@ -24,6 +24,7 @@ from jaxboost.losses import Squared
 from jaxboost.model.model import Model
 from jaxboost.parallel.placement import row_mesh
 from jaxboost.parallel.processes import Processes
+from jaxboost.training.continuing import class_codes, continued_config, continued_loss, refuse_labels
 from jaxboost.training.folds import Folds, read_folds
 from jaxboost.training.monitor import Callback
 from jaxboost.training.stages import Schedule, Stages
@@ -76,7 +77,8 @@ def fit(
             integer `n_estimators`, that is then the most rounds.
         stop_on: The name of a metric to stop on, in place of the loss. Lower must be better.
         callbacks: Functions that are given a `Progress` after each round of the final model.
-        init_model: A model to add rounds to. Its bins, and by default its loss, are used.
+        init_model: A model to add rounds to. It keeps its bins and its classes, and its loss and constraints
+            unless others are given. An empty list of constraints lifts them.
         mesh: A `jax.sharding.Mesh` to split the rows over. If it spans several processes, each makes this call with
             its own rows, and all get the same model.
         checkpoint: A file to keep the fit's progress in. If it is there already, the same call goes on from it.
@@ -100,11 +102,17 @@ def fit(
     with processes.together():
         refuse_unknown(settings, inspect.signature(fit).parameters)
         check_options(early_stopping_rounds, verbose, init_model, checkpoint)
-        config, loss = _continuing(Config(**settings), init_model), default_loss(loss, init_model)
+        config, loss = continued_config(Config(**settings), init_model), default_loss(loss, init_model)
         metrics, callbacks = named_metrics(metrics), _listed_callbacks(callbacks)
         if folds is not None:
             _refuse_idle_folds(X, eval_set, config, early_stopping_rounds)
         refuse_oversized_trees(X, sample_weight, config, init_model)
+        y = class_codes(init_model, y, sample_weight)
+        if eval_set is not None:
+            eval_set = [
+                rows._replace(y=class_codes(init_model, rows.y, rows.sample_weight, "eval_set"))
+                for rows in eval_sets(eval_set)
+            ] or None
     about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set, "mesh": mesh}
     data = as_dataset(X, y, config, categorical_features, init_model, about_rows, drop_weightless=True)
 
@@ -129,9 +137,9 @@ def settings_used(config: Config, data: Dataset, model: Model) -> dict[str, Any]
 
 def default_loss(loss: LossLike | None, init_model: Model | None = None) -> Loss:
     """The loss that was given, or else that of the model to continue, or else squared error."""
-    if loss is not None:
-        return as_loss(loss)
-    return Squared() if init_model is None else init_model.loss
+    if init_model is None:
+        return Squared() if loss is None else as_loss(loss)
+    return init_model.loss if loss is None else continued_loss(as_loss(loss), init_model)
 
 
 def refuse_oversized_trees(X: Any, sample_weight: Any, config: Config, init_model: Model | None = None) -> None:
@@ -186,6 +194,7 @@ def as_dataset(
             )
         if init_model and init_model.binner != X.binner:
             raise ValueError("To continue init_model, build the Dataset with binner=init_model.binner.")
+    refuse_labels(init_model, X)
     return X
 
 
@@ -250,11 +259,6 @@ def _listed_callbacks(callbacks: Any) -> tuple[Callback, ...]:
     if not all(map(callable, listed)):
         raise TypeError(f"callbacks must be a list of functions that take a jaxboost.Progress, not {callbacks!r}.")
     return listed
-
-
-def _continuing(config: Config, init_model: Model | None) -> Config:
-    """The settings, with the number of outputs of the model to continue if they give none."""
-    return config.replace(n_outputs=init_model.n_outputs) if init_model and config.n_outputs is None else config
 
 
 def _check_outputs(setup: Setup, init_model: Model | None) -> None:

@@ -15,10 +15,12 @@ from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import Dataset
 from jaxboost.kernels.interface import Structure
+from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.objective.solvers import Optimizer
 from jaxboost.objective.solvers.optimizer import minimise
 from jaxboost.training.bounds import with_bounds
+from jaxboost.training.continuing import class_codes, continued_config
 from jaxboost.training.fit import default_loss
 from jaxboost.trees.monotone import enforce_monotone
 
@@ -36,7 +38,7 @@ def refit(
     model: Model,
     X: Any,
     y: Any,
-    loss: Any = None,
+    loss: LossLike | None = None,
     *,
     optimizer: Any = None,
     steps: int = 50,
@@ -52,7 +54,7 @@ def refit(
     Args:
         model: The model whose splits are kept and whose values are the starting point.
         X: The rows, as for `fit`.
-        y: Their targets.
+        y: Their targets, or the labels of a classifier's model.
         loss: By default, the model's own.
         optimizer: Any optax optimizer; by default L-BFGS. It sees values in units of a typical leaf, so that a rate
             such as `optax.adam(0.05)` suits any loss.
@@ -60,7 +62,7 @@ def refit(
         sample_weight: Relative weights.
         offset: Added to the scores.
         group: Each row's group label.
-        monotone_constraints: A model does not remember its constraints. Give them again to keep them.
+        monotone_constraints: As for `fit`. By default, the model's own; an empty list lifts them.
 
     Examples:
         >>> X = np.linspace(0, 1, 200)[:, None]
@@ -71,12 +73,13 @@ def refit(
     """
     import optax
 
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model, such as an estimator's model_, not {model!r}.")
     solver = optax.lbfgs() if optimizer is None else optimizer
     if isinstance(solver, str):
         raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(0.05), not {solver!r}.")
-    config = Config(
-        leaf_solver=solver, leaf_steps=steps, n_outputs=model.n_outputs, monotone_constraints=monotone_constraints
-    )
+    config = Config(leaf_solver=solver, leaf_steps=steps, monotone_constraints=monotone_constraints)
+    config, y = continued_config(config, model), class_codes(model, y, sample_weight)
     data = Dataset(X, y, sample_weight=sample_weight, offset=offset, group=group, binner=model.binner)
     with precision_of(data):
         setup, dtype = set_up(data, default_loss(loss, model), config, {}), data.layout.dtype
@@ -87,6 +90,7 @@ def refit(
             raise explain_failure(setup.on(data), carry, data)
         fitted = {"values": np.asarray(values), "start": np.asarray(start), "loss": setup.loss(carry.yardstick)}
         model = model.replace(**fitted, history={}, bounds=None, link=model.link if loss is None else None)
+        model = model.replace(constraints=setup.constraints.as_settings())
         return with_bounds(model, setup.on(data), data)
 
 
