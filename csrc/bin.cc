@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "simd.h"
+#include "export.h"
 
 namespace jaxboost {
 namespace {

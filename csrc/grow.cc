@@ -1,6 +1,6 @@
 // The XLA custom call that grows a round's trees. Every size is checked here, before any is trusted.
+#include "custom_call.h"
 #include "grower.h"
-#include "guard.h"
 #include "scratch.h"
 
 namespace ffi = xla::ffi;

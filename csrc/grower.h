@@ -147,7 +147,7 @@ class Grower {
     Sample(columns_, problem_.settings["colsample_bytree"], Hash(~in_.seed, 0), [](int32_t c) { return c; });
     for (int c : columns_) widths_.push_back(std::min<int64_t>(CeilDiv(problem_.n_bins[c], 8) * 8, kBins));
     const float max_cuts = problem_.settings["max_cuts"];
-    for (int c : columns_) combs_.push_back(CombMask(problem_.n_bins[c], max_cuts));
+    for (int c : columns_) cut_spacings_.push_back(CutSpacing(problem_.n_bins[c], max_cuts));
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
   }
 
@@ -363,8 +363,9 @@ class Grower {
     SplitFinder<S> finder(rules_, leaf.total, leaf.lower, leaf.upper);
     for (auto at = std::lower_bound(leaf.open.begin(), leaf.open.end(), begin); at != leaf.open.end() && *at < end; ++at) {
       const int i = *at, column = columns_[i];
+      const CutGrid cuts = {cut_spacings_[i], Hash(~leaf.seed, column)};
       if (IsCategorical(column)) finder.TryCategorical(column, Histogram(index)[i], widths_[i]);
-      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], Direction(column), {combs_[i], Hash(~leaf.seed, column)});
+      else finder.TryNumeric(column, Histogram(index)[i], widths_[i], Direction(column), cuts);
     }
     return finder.best;
   }
@@ -399,7 +400,7 @@ class Grower {
     int64_t width;
     std::vector<int32_t> places;  // of this tree's columns
   } table_;                       // the row-major bins that histograms are counted from
-  std::vector<uint32_t> combs_;
+  std::vector<uint32_t> cut_spacings_;
   int64_t scan_cost_;
   std::vector<Leaf> leaves_;
   std::vector<std::array<uint8_t, kBins>> goes_left_;

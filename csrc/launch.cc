@@ -7,8 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "simd.h"
-#include "xla/ffi/api/ffi.h"
+#include "custom_call.h"
 
 namespace ffi = xla::ffi;
 
@@ -75,15 +74,15 @@ Handle FindFunction(Driver& driver, Image& image, Handle context, const std::str
 
 }  // namespace
 
-JB_EXPORT void jaxboost_cuda_add_image(const char* name, const char* code, int64_t size, const char* driver_name) {
+JB_EXPORT Status jaxboost_cuda_add_image(const char* name, const char* code, int64_t size, const char* driver_name) {
   const std::lock_guard lock(mutex);
-  images.try_emplace(name, Image{std::string(code, size), driver_name, {}});
+  return StatusOf([&] { images.try_emplace(name, Image{std::string(code, size), driver_name, {}}); });
 }
 
 // The kernel gets the first `n_read` operands, every result, and `integers`. Other operands share results' memory.
 static ffi::Error Launch(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                          std::string_view image_name, std::string_view kernel, int32_t blocks, int32_t threads,
-                         int32_t shared_bytes, int32_t n_read, ffi::Span<const int32_t> integers) {
+                         int32_t shared_bytes, int32_t n_read, ffi::Span<const int32_t> integers) try {
   auto failed = [&](const std::string& why) {
     return ffi::Error::Internal("jaxboost could not launch its CUDA kernel " + std::string(kernel) + ": " + why +
                                 ". Use kernels=\"xla\".");
@@ -113,6 +112,8 @@ static ffi::Error Launch(Handle stream, ffi::RemainingArgs operands, ffi::Remain
          stream, arguments.data(), static_cast<void**>(nullptr));
   Driver{driver.library}("cuCtxPopCurrent_v2", &context);
   return driver.failure.empty() ? ffi::Error::Success() : failed(driver.failure);
+} catch (const std::bad_alloc&) {
+  return OutOfMemory();
 }
 
 }  // namespace jaxboost

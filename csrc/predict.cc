@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "export.h"
 #include "simd.h"
 
 namespace jaxboost {
@@ -101,29 +102,31 @@ void Route(const uint8_t* bins, int64_t n_rows, const Tree& forest, int64_t n_tr
 
 // Adds the trees' values to `out`, (outputs, rows) with the given stride. `values` is (rounds, outputs, leaves),
 // and a round has either one tree or one for each output.
-JB_EXPORT void jaxboost_predict(const uint8_t* bins, int64_t n_rows, int64_t n_columns, const int32_t* children,
-                                const int32_t* column, const uint8_t* left_bins, int64_t n_trees, int64_t n_splits,
-                                const double* values, int64_t n_outputs, int64_t outputs_per_tree, double* out,
-                                int64_t out_stride) {
+JB_EXPORT Status jaxboost_predict(const uint8_t* bins, int64_t n_rows, int64_t n_columns, const int32_t* children,
+                                  const int32_t* column, const uint8_t* left_bins, int64_t n_trees, int64_t n_splits,
+                                  const double* values, int64_t n_outputs, int64_t outputs_per_tree, double* out,
+                                  int64_t out_stride) {
   const Tree forest = {children, column, left_bins, uint32_t(n_splits), uint32_t(n_columns)};
-  Route(bins, n_rows, forest, n_trees, [&](int64_t t, int64_t first, int size, const uint16_t* leaf) {
+  auto add_values = [&](int64_t t, int64_t first, int size, const uint16_t* leaf) {
     for (int64_t k = t * outputs_per_tree; k < (t + 1) * outputs_per_tree; ++k) {
       const double* table = values + k * (n_splits + 1);
       double* __restrict scores = out + k % n_outputs * out_stride + first;
 #pragma GCC unroll 4
       for (int i = 0; i < size; ++i) scores[i] += table[leaf[i]];
     }
-  });
+  };
+  return StatusOf([&] { Route(bins, n_rows, forest, n_trees, add_values); });
 }
 
 // Writes each row's leaf in each tree to `out`, (trees, rows) with the given stride.
-JB_EXPORT void jaxboost_leaves(const uint8_t* bins, int64_t n_rows, int64_t n_columns, const int32_t* children,
-                               const int32_t* column, const uint8_t* left_bins, int64_t n_trees, int64_t n_splits,
-                               uint16_t* out, int64_t out_stride) {
+JB_EXPORT Status jaxboost_leaves(const uint8_t* bins, int64_t n_rows, int64_t n_columns, const int32_t* children,
+                                 const int32_t* column, const uint8_t* left_bins, int64_t n_trees, int64_t n_splits,
+                                 uint16_t* out, int64_t out_stride) {
   const Tree forest = {children, column, left_bins, uint32_t(n_splits), uint32_t(n_columns)};
-  Route(bins, n_rows, forest, n_trees, [&](int64_t t, int64_t first, int size, const uint16_t* leaf) {
+  auto copy_leaves = [&](int64_t t, int64_t first, int size, const uint16_t* leaf) {
     std::copy_n(leaf, size, out + t * out_stride + first);
-  });
+  };
+  return StatusOf([&] { Route(bins, n_rows, forest, n_trees, copy_leaves); });
 }
 
 }  // namespace jaxboost

@@ -21,11 +21,11 @@ void Sample(std::vector<int32_t>& candidates, float share, uint32_t seed, const 
   candidates.erase(std::remove_if(candidates.begin(), candidates.end(), dropped), candidates.end());
 }
 
-// One less than the greatest power of two that, as a spacing, still leaves `max_cuts` cuts among `n_bins`.
-inline uint32_t CombMask(int n_bins, float max_cuts) {
+// The greatest power of two that, as the gap between cuts, still leaves `max_cuts` of them among `n_bins`.
+inline uint32_t CutSpacing(int n_bins, float max_cuts) {
   uint32_t spacing = 1;
   while (spacing < 256 && 2 * spacing * max_cuts <= n_bins) spacing *= 2;
-  return spacing - 1;
+  return spacing;
 }
 
 }  // namespace jaxboost

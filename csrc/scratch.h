@@ -2,8 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <new>
 
 namespace jaxboost {
@@ -16,10 +16,8 @@ class Scratch {
       if ((block_ = slot.exchange(nullptr))) break;
     }
     if (block_ && block_->n_bytes >= n_bytes) return;
-    std::free(block_);
-    block_ = static_cast<Block*>(std::malloc(sizeof(Block) + n_bytes));
-    if (!block_) throw std::bad_alloc();
-    block_->n_bytes = n_bytes;
+    operator delete(block_);
+    block_ = new (operator new(sizeof(Block) + n_bytes)) Block{n_bytes};
   }
 
   Scratch(const Scratch&) = delete;
@@ -28,7 +26,7 @@ class Scratch {
     for (auto& slot : kept_) {
       if (Block* empty = nullptr; slot.compare_exchange_strong(empty, block_)) return;
     }
-    std::free(block_);
+    operator delete(block_);
   }
 
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(block_ + 1); }
@@ -39,7 +37,7 @@ class Scratch {
     for (auto& slot : kept_) {
       Block* block = slot.exchange(nullptr);
       if (block) freed += block->n_bytes;
-      std::free(block);
+      operator delete(block);
     }
     return freed;
   }

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "guard.h"
+#include "custom_call.h"
 
 namespace jaxboost {
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "export.h"
 #include "simd.h"
 
 namespace jaxboost {
@@ -148,8 +149,9 @@ void Explain(const Forest& forest, const uint8_t* bins, int64_t n_rows, int64_t 
 }  // namespace
 
 // Writes the SHAP values of `bins`, (rows, columns), to `out`, (rows, features, outputs).
-JB_EXPORT void jaxboost_shap(const void* forest, const uint8_t* bins, int64_t n_rows, int64_t n_columns, double* out) {
-  Vectorized([&] { Explain(*static_cast<const Forest*>(forest), bins, n_rows, n_columns, out); });
+JB_EXPORT Status jaxboost_shap(const void* forest, const uint8_t* bins, int64_t n_rows, int64_t n_columns, double* out) {
+  auto explain = [&] { Explain(*static_cast<const Forest*>(forest), bins, n_rows, n_columns, out); };
+  return StatusOf([&] { Vectorized(explain); });
 }
 
 }  // namespace jaxboost

@@ -2,18 +2,27 @@
 #pragma once
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
-
-#define JB_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jaxboost {
 
 #if defined(__x86_64__)
 #define JB_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
 
+// __builtin_cpu_supports needs a runtime library that Clang does not link on Windows.
+inline bool DetectAvx2() {
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) || !(c & bit_AVX) || !(c & bit_POPCNT)) return false;
+  constexpr unsigned kVectorRegisters = 6, kWanted = bit_AVX2 | bit_BMI | bit_BMI2;
+  __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));  // the registers that the system saves between threads
+  if ((a & kVectorRegisters) != kVectorRegisters) return false;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & kWanted) == kWanted;
+}
+
 inline bool HasAvx2() {
-  static const bool has = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
+  static const bool has = DetectAvx2();
   return has;
 }
 

@@ -15,10 +15,10 @@ struct SplitRules {
 };
 
 // Evenly spaced cuts from a random first one, and always the cut after the missing values.
-struct Comb {
-  uint32_t mask = 0, phase = 0;
+struct CutGrid {
+  uint32_t spacing = 1, offset = 0;  // the spacing is a power of two
 
-  bool Has(uint32_t cut) const { return (((cut + phase) & mask) == 0) | (cut == 0); }
+  bool Has(uint32_t cut) const { return (((cut + offset) & (spacing - 1)) == 0) | (cut == 0); }
 };
 
 template <int S>
@@ -45,19 +45,19 @@ class SplitFinder {
     float squares = 0;
     for (int s = 0; s < S; ++s) squares += Square(total.of[s] / weight);
     factor_ = 1 / (weight + rules.lambda);
-    toll_ = rules.bounded ? Benefit(total.of[0], weight, Value(total.of[0], weight))
-                          : squares * weight * (rules.lambda * factor_);
+    value_ = Value(total.of[0], weight);
+    ridge_cost_ = rules.bounded ? rules.lambda * Square(value_) : squares * weight * (rules.lambda * factor_);
     best.gain = 8 * (S + squares) * (total.of[N] / weight);  // what rounding alone could show
   }
 
   float Value(float g, float weight) const { return std::min(std::max(-g / weight, lower_), upper_); }
 
-  void TryNumeric(int column, const Cumulative& sums, int n_bins, int direction, Comb comb) {
+  void TryNumeric(int column, const Cumulative& sums, int n_bins, int direction, CutGrid cuts) {
     const int32_t* count = sums.plane[N];
     for (int missing_left = 1; missing_left >= (count[0] == 0); --missing_left) {
       Sums without = {};
       for (int p = 0; p < Sums::kPlanes && !missing_left; ++p) without.of[p] = sums.plane[p][0];
-      int cut = Scan(sums, without, n_bins, direction, comb, 0, column);
+      int cut = Scan(sums, without, n_bins, direction, cuts, 0, column);
       if (cut < 0) continue;
       int last = cut;  // empty bins between the sides are shared evenly
       while (cut > 0 && last + 1 < n_bins && count[last + 1] == count[cut]) ++last;
@@ -116,7 +116,7 @@ class SplitFinder {
       running.template Add<1>(buckets[i]);
       for (int p = 0; p < Sums::kPlanes; ++p) ordered.plane[p][i] = running.of[p];
     }
-    const int cut = Scan(ordered, Sums{}, kBuckets, 0, Comb{}, cost, column);
+    const int cut = Scan(ordered, Sums{}, kBuckets, 0, CutGrid{}, cost, column);
     if (cut < 0) return;
     std::memset(best.left_bins, LeftIsLarger() ? 255 : 0, sizeof best.left_bins);
     for (int i = 0; i < present; ++i) best.Send(listed[i], bucket[listed[i]] <= cut);
@@ -126,7 +126,7 @@ class SplitFinder {
 
  private:
   static float Square(float x) { return x * x; }
-  static float Benefit(float g, float weight, float value) { return -value * (2 * g + weight * value); }
+  float Improvement(float g, float weight, float value) const { return (value_ - value) * (2 * g + weight * (value_ + value)); }
   static int32_t Bits(float x) {
     int32_t bits;
     std::memcpy(&bits, &x, sizeof bits);
@@ -135,7 +135,7 @@ class SplitFinder {
   bool LeftIsLarger() const { return best.left.of[N] >= total_.of[N] - best.left.of[N]; }
 
   // Scores every cut. If one beats `best`, records it there, all but its bins, and returns it; else returns -1.
-  int Scan(const Cumulative& sums, const Sums without, int64_t n_bins, int direction, const Comb comb, float cost, int column) {
+  int Scan(const Cumulative& sums, const Sums without, int64_t n_bins, int direction, const CutGrid cuts, float cost, int column) {
     alignas(64) int32_t score[kBins];  // float bits: positive floats order like integers, and that vectorizes
     const Sums total = total_;
     const float lambda = rules_.lambda;
@@ -145,7 +145,7 @@ class SplitFinder {
       for (int64_t b = 0; b < n_bins; ++b) {
         const int32_t rows = sums.plane[N][b] - without.of[N], h = sums.plane[H][b] - without.of[H];
         const bool allowed = (std::min(rows, total.of[N] - rows) >= min_rows) & (std::min(h, total.of[H] - h) > 0) &
-                             (sums.plane[N][b] < total.of[N]) & comb.Has(b);
+                             (sums.plane[N][b] < total.of[N]) & cuts.Has(b);
         score[b] = Bits(score_of(b, h + lambda, (total.of[H] - h) + lambda)) & -int32_t{allowed};
         top = std::max(top, score[b]);
       }
@@ -154,7 +154,7 @@ class SplitFinder {
       score_all([&](int64_t b, float left, float right) {
         const int32_t g = sums.plane[0][b] - without.of[0], other = total.of[0] - g;
         const float low = Value(g, left), high = Value(other, right);
-        return direction * (high - low) >= 0 ? Benefit(g, left, low) + Benefit(other, right, high) : 0.0f;
+        return direction * (high - low) >= 0 ? Improvement(g, left, low) + Improvement(other, right, high) : 0.0f;
       });
     } else {
       score_all([&](int64_t b, float left, float right) {
@@ -170,7 +170,7 @@ class SplitFinder {
     }
     float gain;
     std::memcpy(&gain, &top, sizeof gain);
-    gain = (rules_.bounded ? gain : gain * factor_) - toll_ - cost;
+    gain = (rules_.bounded ? gain : gain * factor_) - ridge_cost_ - cost;
     if (top == 0 || !(gain > best.gain)) return -1;
     const int cut = std::find(score, score + n_bins, top) - score;
     best.gain = gain;
@@ -182,7 +182,7 @@ class SplitFinder {
   const SplitRules rules_;
   const Sums total_;
   const float lower_, upper_;
-  float factor_, toll_;
+  float value_, factor_, ridge_cost_;
 };
 
 }  // namespace jaxboost

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <vector>
 
-#include "guard.h"
+#include "custom_call.h"
 #include "team.h"
 
 namespace ffi = xla::ffi;

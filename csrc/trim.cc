@@ -1,7 +1,7 @@
 // Gives freed memory back to the system, which glibc does not do by itself for the heaps of other threads.
 #include <cstdlib>
 
-#include "simd.h"
+#include "export.h"
 
 #ifdef __GLIBC__
 #include <malloc.h>

@@ -69,17 +69,16 @@ class TreeShap:
             for tree in range(self.nodes.n_trees):
                 self._add_tree(tree, bins, out)
             return out
-        nodes, integer, pointer = self.nodes, ctypes.c_int64, ctypes.c_void_p
+        nodes = self.nodes
         forest = _NativeForest(
             *(array.ctypes.data for array in self._native_arrays), nodes.n_trees, nodes.outputs_per_tree,
             nodes.n_outputs, self.n_features, len(nodes.levels) - 1, self.max_points,
         )  # fmt: skip
-        kernel = ctypes.CFUNCTYPE(None, pointer, pointer, integer, integer, pointer)(("jaxboost_shap", native))
         size = _TILE * max(1, _WORK_PER_TASK // (_TILE * (nodes.value.size * self.max_points + self.n_features)))
 
         def explain_slice(first: int) -> None:
             rows = bins[first : first + size]
-            kernel(ctypes.addressof(forest), rows.ctypes.data, *rows.shape, out[first:].ctypes.data)
+            native.jaxboost_shap(ctypes.addressof(forest), rows.ctypes.data, *rows.shape, out[first:].ctypes.data)
 
         host.thread_map(explain_slice, range(0, len(bins), size))
         return out

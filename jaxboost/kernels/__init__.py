@@ -2,10 +2,10 @@
 
 import jax
 
-from jaxboost.kernels import cuda
+from jaxboost.kernels import cpu, cuda
 from jaxboost.kernels.cpu import CpuKernels
 from jaxboost.kernels.gpu import GpuKernels
-from jaxboost.kernels.native import library, warn_of_slow_path
+from jaxboost.kernels.native import library
 from jaxboost.kernels.tpu import TpuKernels
 from jaxboost.kernels.xla import Kernels
 
@@ -15,7 +15,7 @@ _GPUS = ("gpu", "cuda", "rocm")
 
 def select(name: str, platform: str) -> Kernels:
     """The kernels called `name`; for "auto", the fastest proven ones on `platform`."""
-    if name == "cpu" and (platform != "cpu" or library() is None):
+    if name == "cpu" and (platform != "cpu" or library() is None or not cpu.register()):
         raise ValueError('kernels="cpu" needs data on the CPU and the compiled library. Use kernels="auto".')
     if (name == "cuda" and platform not in _GPUS) or (name == "tpu" and platform != "tpu"):
         needed = "an NVIDIA GPU" if name == "cuda" else "a TPU"
@@ -26,7 +26,4 @@ def select(name: str, platform: str) -> Kernels:
         return Kernels()
     if platform == "tpu":
         return TpuKernels()
-    if library() is None:
-        warn_of_slow_path()
-        return Kernels()
-    return CpuKernels()
+    return CpuKernels() if cpu.register() else Kernels()

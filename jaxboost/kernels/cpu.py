@@ -1,6 +1,5 @@
 """The threaded C++ kernels, called through `jax.ffi`."""
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,24 +10,32 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxboost.kernels.interface import Growth, Structure, Table, TreeShape
-from jaxboost.kernels.native import library
+from jaxboost.kernels.native import library, warn_of_slow_path
 from jaxboost.kernels.xla import Kernels
 
 _LEAST_ROOM = 256  # leaves; room that is not used costs the native grower nothing
 
 
 @functools.cache
-def _registered() -> ctypes.CDLL:
+def register() -> bool:
+    """Hand the custom calls to XLA, and say whether it took them. A much newer jaxlib may not."""
     loaded = library()
-    assert loaded is not None
+    if loaded is None:
+        warn_of_slow_path()
+        return False
     jax.devices("cpu")  # a registration that fails before the backend has started breaks JAX for the whole process
-    for name in ("jaxboost_grow", "jaxboost_leaf_sums"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
-    return loaded
+    try:
+        for name in ("jaxboost_grow", "jaxboost_leaf_sums"):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        cause = f"has native kernels that jax {jax.__version__} does not accept"
+        warn_of_slow_path(cause, f"Upgrade jaxboost-trees, or install an older jax. XLA said: {error}")
+        return False
+    return True
 
 
 def _native_sums(arrays: Sequence[Array], leaf: Array | np.ndarray, n_leaves: int) -> tuple[Array, ...]:
-    _registered()
+    register()
     sums = [ShapeDtypeStruct((len(values), n_leaves), values.dtype) for values in arrays]
     return tuple(jax.ffi.ffi_call("jaxboost_leaf_sums", sums, vmap_method="sequential")(leaf, *arrays))
 
@@ -69,7 +76,7 @@ class CpuKernels(Kernels):
 
     def grow(self, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array]:
         """One custom call and no other operation. Its working memory is kept until `memory.release_scratch`."""
-        _registered()
+        register()
         n_trees, _, n_rows = growth.gradient.shape
         n_splits = shape.n_leaves - 1
         results = [

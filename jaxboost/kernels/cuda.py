@@ -26,7 +26,8 @@ def add_image(image: bytes, driver: str) -> str:
     """Hand machine code to the launcher, which loads it through `driver` on first use. Returns its name there."""
     loaded, name = native.library(), hashlib.sha256(image).hexdigest()
     assert loaded is not None
-    loaded.jaxboost_cuda_add_image(name.encode(), image, ctypes.c_int64(len(image)), driver.encode())
+    status = loaded.jaxboost_cuda_add_image(name.encode(), image, ctypes.c_int64(len(image)), driver.encode())
+    native.check_status(status)
     return name
 
 
@@ -165,8 +166,5 @@ def for_device(device: jax.Device) -> CudaKernels:
     if nvrtc.library() is None:
         raise ValueError('kernels="cuda" needs NVRTC. Run pip install "jax[cuda13]", or use kernels="auto".')
     if native.library() is None:
-        raise ValueError(
-            'kernels="cuda" needs the compiled library. Install GCC or Clang, then reinstall jaxboost-trees with '
-            'pip\'s --no-cache-dir, or use kernels="auto".'
-        )
+        raise ValueError(f'kernels="cuda" needs the compiled library. {native.HOW_TO_BUILD} Or use kernels="auto".')
     return CudaKernels(int(capability), device.core_count)

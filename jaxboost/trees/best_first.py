@@ -44,19 +44,26 @@ def _place_of(queue: Queue, node: Array) -> Array:
 def enqueue(queue: Queue, node: Array, gain: Array, real: Array) -> Queue:
     """Add the `real` ones of these nodes. Each goes before the first node after its parent that it beats."""
     parent = jnp.where(node > 0, queue.split_node[(node - 1) // 2], -1)
-    maker = jnp.where((node % 2 == 0) | (parent < 0), parent, queue.maker[parent])
+    is_left_child = node % 2 == 1  # which keeps its parent's leaf number
+    maker = jnp.where(is_left_child & (parent >= 0), queue.maker[parent], parent)
     number = _place_of(queue, maker)  # of two equal gains, the lower leaf number wins
 
     def beats(other_gain: Array, other_number: Array) -> Array:
         tied = (gain[:, None] == other_gain[None]) & (number[:, None] < other_number[None])
         return (gain[:, None] > other_gain[None]) | tied
 
+    # Where each newcomer goes among the nodes that are already there: before the one at place `slot`.
     known, place = queue.place < _UNBORN, queue.place[None]
-    beaten = beats(queue.gain, _place_of(queue, queue.maker)) & (place > _place_of(queue, parent)[:, None])
-    gap = jnp.minimum(jnp.where(beaten, place, _UNBORN).min(1), known.sum(dtype=jnp.int32))
-    ahead = (gap[:, None] < gap[None]) | (gap[:, None] == gap[None]) & beats(gain, number)
-    own_place = gap + (ahead & real[:, None]).sum(0, dtype=jnp.int32)
-    pushed = queue.place + ((gap[:, None] <= place) & real[:, None]).sum(0, dtype=jnp.int32)
+    after_parent = place > _place_of(queue, parent)[:, None]
+    beaten = beats(queue.gain, _place_of(queue, queue.maker)) & after_parent
+    first_beaten = jnp.where(beaten, place, _UNBORN).min(1)
+    slot = jnp.minimum(first_beaten, known.sum(dtype=jnp.int32))
+
+    # Every node then moves back by the number of newcomers that come before it.
+    same_slot = slot[:, None] == slot[None]
+    comes_before = (slot[:, None] < slot[None]) | (same_slot & beats(gain, number))
+    own_place = slot + (comes_before & real[:, None]).sum(0, dtype=jnp.int32)
+    pushed = queue.place + ((slot[:, None] <= place) & real[:, None]).sum(0, dtype=jnp.int32)
     index = jnp.where(real, node, len(known))
     return queue._replace(
         gain=queue.gain.at[index].set(gain, mode="drop"),
@@ -72,9 +79,10 @@ def candidates(queue: Queue, node: Array, ready: Array, n_splits: Array, width: 
     be kept. Others are taken while the draft has room for all the splits that may still be needed if they are not.
     """
     negated, leaf = jax.lax.top_k(-jnp.where(ready, queue.place[node], _UNBORN), width)
-    settled = -negated[0]
-    spare = (queue.split_node < 0).sum() - (n_splits - settled)
-    return leaf, (-negated < n_splits) & (jnp.arange(width) <= spare)
+    place = -negated
+    n_still_needed = n_splits - place[0]  # the places before the earliest leaf's are settled
+    n_spare = (queue.split_node < 0).sum() - n_still_needed
+    return leaf, (place < n_splits) & (jnp.arange(width) <= n_spare)
 
 
 def prune(queue: Queue, draft: Structure, n_splits: Array, n_leaves: int) -> tuple[Structure, Array]:
@@ -82,7 +90,8 @@ def prune(queue: Queue, draft: Structure, n_splits: Array, n_leaves: int) -> tup
     divided = queue.split_node
     place = jnp.where(divided >= 0, queue.place[divided], _UNBORN)
     kept, split = place < n_splits, jnp.arange(len(divided), dtype=jnp.int32)
-    split_of = jnp.zeros_like(queue.place).at[jnp.where(divided < 0, _UNBORN, divided)].set(split, mode="drop")
+    unused_dropped = jnp.where(divided < 0, _UNBORN, divided)
+    split_of = jnp.zeros_like(queue.place).at[unused_dropped].set(split, mode="drop")
 
     def draft_leaf(node: Array) -> Array:
         maker = queue.maker[node]

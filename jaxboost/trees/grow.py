@@ -15,10 +15,11 @@ from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
 from jaxboost.limits import MAX_LEAVES
 from jaxboost.trees import best_first
-from jaxboost.trees.split import CATEGORY_SMOOTHING, Rules, Split, best_split, bounded_value, comb_masks
+from jaxboost.trees.split import CATEGORY_SMOOTHING, Rules, Split, best_split, bounded_value, cut_spacings
 from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
 
 _WIDEST_STEP = 128  # leaves that are split at once
+_WIDEST_DRAFT_STEP = 64  # the same for best-first growth, where more would mostly be pruned
 _NARROW_STEP = 16  # the first levels share this width, as each width is compiled separately
 
 T = TypeVar("T")
@@ -55,8 +56,9 @@ def grow(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> tu
         return grown
 
     def one_tree(own: tuple[Array, Array, Array | None, Array]) -> tuple[Structure, Array]:
-        mine = growth._replace(gradient=own[0], curvature=own[1], monotone=own[2], seeds=own[3])
-        return _Grower(kernels, table, mine, shape).grow()
+        gradient, curvature, monotone, seed = own
+        single = growth._replace(gradient=gradient, curvature=curvature, monotone=monotone, seeds=seed)
+        return _Grower(kernels, table, single, shape).grow()
 
     return jax.lax.map(one_tree, (growth.gradient, growth.curvature, growth.monotone, growth.seeds))
 
@@ -65,7 +67,17 @@ def _sample(candidates: Array, share: Array, seed: Array) -> Array:
     """Keep the share of `candidates` whose columns hash lowest, and at least one."""
     order = jnp.argsort(hash_bits(seed, jnp.arange(len(candidates))))
     rank = jnp.zeros(len(order), jnp.int32).at[order].set(jnp.cumsum(candidates[order], dtype=jnp.int32))
-    return candidates & (rank <= jnp.maximum(1, jnp.floor(share * candidates.sum().astype(share.dtype) + 0.5)))
+    n_kept = jnp.maximum(1, jnp.floor(share * candidates.sum().astype(share.dtype) + 0.5))
+    return candidates & (rank <= n_kept.astype(jnp.int32))
+
+
+def _size_and_width(shape: TreeShape) -> tuple[int, int]:
+    """The leaves that a growing tree has room for, and the most that one step splits."""
+    if shape.levels is not None:
+        return shape.n_leaves, min(shape.n_leaves // 2, _WIDEST_STEP)
+    draft_size = min(2 * shape.n_leaves, MAX_LEAVES)  # with room for splits that will be pruned
+    width = min(max(shape.n_leaves // 8, 4), _WIDEST_DRAFT_STEP)
+    return draft_size, min(width, shape.n_leaves // 2)
 
 
 def _limit(setting: Array, most: int) -> Array:
@@ -88,20 +100,18 @@ class _Grower:
         self.kernels, self.table, self.growth, self.shape = kernels, table, growth, shape
         self.max_splits = _limit(growth.settings.max_leaves, shape.n_leaves) - 1
         self.max_depth = _limit(growth.settings.max_depth, MAX_LEAVES)
-        self.size, self.width = shape.n_leaves, min(shape.n_leaves // 2, _WIDEST_STEP)
-        if shape.levels is None:  # a draft, with room for splits that will be pruned
-            self.size, self.width = min(2 * self.size, MAX_LEAVES), min(self.width, max(self.size // 8, 4), 64)
+        self.size, self.width = _size_and_width(shape)
         self.statistics = quantize(kernels, growth.gradient, growth.curvature, growth.active, growth.seeds)
         total, settings = self.statistics.total.astype(jnp.float32), growth.settings
-        per_row = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
+        mean_curvature = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
         self.rules = Rules(
-            settings.reg_lambda * per_row,
-            CATEGORY_SMOOTHING * per_row,
-            settings.category_penalty * self.statistics.noise,
-            jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
-            comb_masks(table.n_bins, settings.max_cuts),
-            growth.monotone,
-            table.categorical,
+            ridge=settings.reg_lambda * mean_curvature,
+            category_smoothing=CATEGORY_SMOOTHING * mean_curvature,
+            level_cost=settings.category_penalty * self.statistics.noise,
+            min_rows=jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
+            cut_spacing=cut_spacings(table.n_bins, settings.max_cuts),
+            monotone=growth.monotone,
+            categorical=table.categorical,
         )
         self.columns = _sample(table.n_bins > 1, settings.colsample_bytree, hash_bits(~growth.seeds, 0))
 
@@ -147,19 +157,19 @@ class _Grower:
         size, total = self.size, self.statistics.total
         integers = partial(jnp.zeros, dtype=jnp.int32)
         structure = Structure(
-            jnp.full((size - 1, 2), ~0, jnp.int32),
-            integers(size - 1),
-            jnp.zeros((size - 1, 32), jnp.uint8),
-            jnp.zeros(size - 1, jnp.float32),
-            integers(size),
+            children=jnp.full((size - 1, 2), ~0, jnp.int32),
+            column=integers(size - 1),
+            left_bins=jnp.zeros((size - 1, 32), jnp.uint8),
+            gain=jnp.zeros(size - 1, jnp.float32),
+            count=integers(size),
         )
         leaves = _Leaves(
-            integers((size, len(total))).at[0].set(total),
-            integers(size),
-            integers(size),
-            jnp.full(size, hash_bits(~self.growth.seeds, 1)),
-            jnp.tile(jnp.array([-jnp.inf, jnp.inf], jnp.float32), (size, 1)),
-            jnp.ones((size, len(self.growth.groups)), bool),
+            total=integers((size, len(total))).at[0].set(total),
+            depth=integers(size),
+            node=integers(size),
+            seed=jnp.full(size, hash_bits(~self.growth.seeds, 1)),
+            bounds=jnp.tile(jnp.array([-jnp.inf, jnp.inf], jnp.float32), (size, 1)),
+            groups=jnp.ones((size, len(self.growth.groups)), bool),
         )
         best = Split(jnp.zeros(size, jnp.float32), integers(size), leaves.total, jnp.zeros((size, 32), jnp.uint8))
         histograms = integers((size, len(self.columns), len(total), N_BINS))
@@ -186,9 +196,8 @@ class _Grower:
             if len(groups):
                 allowed &= (groups & leaf.groups[:, None]).any(0)
             allowed = _sample(allowed, self.growth.settings.colsample_bynode, hash_bits(leaf.seed, 0))
-            return best_split(
-                histogram, leaf.total, allowed & self._can_split(leaf), leaf.bounds, leaf.seed, self.rules
-            )
+            allowed &= self._can_split(leaf)
+            return best_split(histogram, leaf.total, allowed, leaf.bounds, leaf.seed, self.rules)
 
         leaves, queue = _take(progress.leaves, index), progress.queue
         found = jax.vmap(search_leaf)(histograms, leaves)
@@ -211,53 +220,59 @@ class _Grower:
         return jnp.where(jnp.arange(self.width) < size - progress.n_leaves, chosen, size)
 
     def _children(self, parent: _Leaves, split: Split, node: Array) -> tuple[_Leaves, _Leaves]:
-        sums = split.left, parent.total - split.left
-        groups = parent.groups & self.growth.groups[:, split.column]
-        bounds = [parent.bounds, parent.bounds]
-        if self.rules.monotone is not None:
-            middle = sum(bounded_value(side, self.rules, parent.bounds) for side in sums) / 2
+        left_total, right_total = split.left, parent.total - split.left
+        left_bounds = right_bounds = parent.bounds
+        if self.rules.monotone is not None:  # the two sides meet halfway between their values
+            middle = sum(bounded_value(side, self.rules, parent.bounds) for side in (left_total, right_total)) / 2
             direction = self.rules.monotone[split.column]
-            bounds = [jnp.where(direction * sign * jnp.array([-1, 1]) > 0, middle, parent.bounds) for sign in (1, -1)]
-        left, right = (
-            _Leaves(sums[i], parent.depth + 1, 2 * node + 1 + i, hash_bits(parent.seed, 1 + i), bounds[i], groups)
-            for i in (0, 1)
-        )
+            rising, falling = direction > 0, direction < 0
+            left_bounds = jnp.where(jnp.stack([falling, rising]), middle, parent.bounds)
+            right_bounds = jnp.where(jnp.stack([rising, falling]), middle, parent.bounds)
+        depth, groups = parent.depth + 1, parent.groups & self.growth.groups[:, split.column]
+        left = _Leaves(left_total, depth, 2 * node + 1, hash_bits(parent.seed, 1), left_bounds, groups)
+        right = _Leaves(right_total, depth, 2 * node + 2, hash_bits(parent.seed, 2), right_bounds, groups)
         return left, right
 
+    def _recorded(self, tree: Structure, split: Split, link: Array, left: Array, right: Array) -> Structure:
+        """`tree` with the splits that make these leaves. `link` is each one's place among the flattened children."""
+        node = right - 1
+        children = tree.children.ravel().at[link].set(node, mode="drop").reshape(-1, 2)
+        return tree._replace(
+            children=children.at[node].set(~jnp.stack([left, right], 1), mode="drop"),
+            column=tree.column.at[node].set(split.column, mode="drop"),
+            left_bins=tree.left_bins.at[node].set(split.left_bins, mode="drop"),
+            gain=tree.gain.at[node].set(split.gain * self.statistics.gain_unit, mode="drop"),
+        )
+
     def _split(self, progress: _Progress) -> _Progress:
-        """Split the chosen leaves. The left child keeps its parent's number."""
-        size, chosen = self.size, self._choose(progress)
+        """Split the chosen leaves. The left child keeps its parent's number. Indices out of range are padding."""
+        size, best, queue = self.size, progress.best, progress.queue
+        chosen = self._choose(progress)
         real = chosen < size
         born = jnp.where(real, progress.n_leaves + jnp.arange(self.width, dtype=jnp.int32), size)
-        node, split = born - 1, _take(progress.best, chosen)
-        parents, queue = _take(progress.leaves, chosen), progress.queue
+        node, split, parents = born - 1, _take(best, chosen), _take(progress.leaves, chosen)
         left, right = jax.vmap(self._children)(parents, split, node)
 
-        old = progress.structure
-        link = jnp.where(real, parents.node - 1, -1)  # what pointed at the leaf
-        children = old.children.ravel().at[jnp.where(link < 0, 2 * size, link)].set(node, mode="drop").reshape(-1, 2)
-        structure = old._replace(
-            children=children.at[node].set(~jnp.stack([chosen, born], 1), mode="drop"),
-            column=old.column.at[node].set(split.column, mode="drop"),
-            left_bins=old.left_bins.at[node].set(split.left_bins, mode="drop"),
-            gain=old.gain.at[node].set(split.gain * self.statistics.gain_unit, mode="drop"),
-        )
+        link = jnp.where(real & (parents.node > 0), parents.node - 1, 2 * size)  # nothing points at the root
+        structure = self._recorded(progress.structure, split, link, chosen, born)
         right_leaf = jnp.arange(size, dtype=jnp.int32).at[chosen].set(born, mode="drop")
-        best = progress.best
         leaf = self.kernels.partition(self.table, progress.leaf, best.column, best.left_bins, right_leaf)
 
-        both, pair = jax.tree.map(lambda *sides: jnp.concatenate(sides), left, right), jnp.stack([chosen, born])
-        pair = jnp.where((left.total[:, COUNT] <= right.total[:, COUNT])[None], pair, pair[::-1])
+        pairs = jnp.stack([chosen, born])
+        left_is_smaller = left.total[:, COUNT] <= right.total[:, COUNT]
+        newborn = jnp.where(left_is_smaller[None], pairs, pairs[::-1])
         if queue is None:
-            pair = jnp.where((self._can_split(left) | self._can_split(right))[None], pair, size)
+            either_can_split = self._can_split(left) | self._can_split(right)
+            newborn = jnp.where(either_can_split[None], newborn, size)
         else:  # every node takes a place in the queue, even one that cannot split
             queue = queue._replace(split_node=queue.split_node.at[node].set(parents.node, mode="drop"))
+        children = jax.tree.map(lambda *sides: jnp.concatenate(sides), left, right)
         return progress._replace(
             structure=structure,
             n_leaves=progress.n_leaves + real.sum(dtype=jnp.int32),
-            leaves=_put(progress.leaves, jnp.concatenate([chosen, born]), both),
+            leaves=_put(progress.leaves, pairs.ravel(), children),
             best=best._replace(gain=best.gain.at[chosen].set(0, mode="drop")),
             leaf=leaf,
-            newborn=pair,
+            newborn=newborn,
             queue=queue,
         )

@@ -1,8 +1,8 @@
 """The best split of one node, from its histogram.
 
-With gradient sums L and R and regularised curvatures a and b on the two sides, the gain is
-L²/a + R²/b - (L + R)²/(a + b - λ). It is computed as (Lb - Ra)²/(ab(a + b)) less a toll that is the same for
-every cut, because that form loses nothing to cancellation in float32.
+With gradient sums L and R on the two sides, and curvature sums a and b that each include the ridge penalty λ, the gain
+is L²/a + R²/b - (L + R)²/(a + b - λ). That cancels badly in float32. So it is computed as (Lb - Ra)²/(ab(a + b)), less
+the cost of paying the penalty for two leaves instead of one, which is the same for every cut.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from jaxboost.kernels.interface import MISSING_BIN, N_BINS
 from jaxboost.trees.statistics import COUNT, CURVATURE
 
 CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut
-_BUCKETS = 64
+_BUCKETS = 64  # into which a column's levels are sorted
+_ROUNDING_MARGIN = 8  # a gain must be this many times what rounding to fixed point alone could show
 
 
 class Rules(NamedTuple):
@@ -25,7 +26,7 @@ class Rules(NamedTuple):
     category_smoothing: Array
     level_cost: Array  # charged for each level that a categorical split is free to place
     min_rows: Array
-    comb: Array  # (columns,) one less than the spacing of the cuts that a node tries
+    cut_spacing: Array  # (columns,) the gap between the cuts that a node tries, a power of two
     monotone: Array | None  # (columns,)
     categorical: Array | None  # (columns,)
 
@@ -37,10 +38,11 @@ class Split(NamedTuple):
     left_bins: Array  # (32,)
 
 
-def comb_masks(n_bins: Array, max_cuts: Array) -> Array:
-    """One less than the greatest power of two that, as a spacing, still leaves `max_cuts` cuts in each column."""
-    spacings = 2 ** jnp.arange(8, dtype=jnp.int32)[:, None]
-    return jnp.where(_real(2 * spacings) * max_cuts <= _real(n_bins)[None], spacings, 0).sum(0, dtype=jnp.int32)
+def cut_spacings(n_bins: Array, max_cuts: Array) -> Array:
+    """For each column, the greatest power of two that, as the gap between cuts, still leaves `max_cuts` of them."""
+    spacings = 2 ** jnp.arange(1, N_BINS.bit_length(), dtype=jnp.int32)[:, None]
+    leaves_enough = _real(spacings) * max_cuts <= _real(n_bins)[None]
+    return jnp.where(leaves_enough, spacings, 1).max(0)
 
 
 def _real(sums: Array) -> Array:
@@ -52,9 +54,16 @@ def bounded_value(sums: Array, rules: Rules, bounds: Array) -> Array:
     return jnp.clip(-_real(sums[0]) / (_real(sums[CURVATURE]) + rules.ridge), bounds[0], bounds[1])
 
 
-def _benefit(sums: Array, rules: Rules, bounds: Array) -> Array:
-    value = bounded_value(sums, rules, bounds)
-    return -value * (2 * _real(sums[0]) + (_real(sums[CURVATURE]) + rules.ridge) * value)
+def _improvement(sums: Array, rules: Rules, old: Array, new: Array) -> Array:
+    """What these rows gain when their value goes from `old` to `new`. It is exactly 0 if a bound holds both alike."""
+    weight = _real(sums[CURVATURE]) + rules.ridge
+    return (old - new) * (2 * _real(sums[0]) + weight * (old + new))
+
+
+def _weight_and_squares(total: Array, rules: Rules) -> tuple[Array, Array]:
+    """A node's penalised curvature, and the sum of its squared Newton values."""
+    weight = _real(total[CURVATURE]) + rules.ridge
+    return weight, ((_real(total[:CURVATURE]) / weight) ** 2).sum()
 
 
 def _gains(left: Array, total: Array, rules: Rules, bounds: Array) -> Array:
@@ -65,13 +74,16 @@ def _gains(left: Array, total: Array, rules: Rules, bounds: Array) -> Array:
     if rules.monotone is None:
         a, b = _real(left[CURVATURE]) + rules.ridge, _real(right[CURVATURE]) + rules.ridge
         contrast = _real(left[:CURVATURE]) * b[None] - _real(right[:CURVATURE]) * a[None]
-        weight = _real(total[CURVATURE]) + rules.ridge
-        toll = ((_real(total[:CURVATURE]) / weight) ** 2).sum() * weight * rules.ridge
-        gain = ((contrast / (a * b)[None] * contrast).sum(0) - toll) / (weight + rules.ridge)
+        weight, squares = _weight_and_squares(total, rules)
+        ridge_cost = squares * weight * rules.ridge
+        gain = ((contrast / (a * b)[None] * contrast).sum(0) - ridge_cost) / (weight + rules.ridge)
     else:
-        rise = bounded_value(right, rules, bounds) - bounded_value(left, rules, bounds)
-        allowed &= _real(rules.monotone)[:, None] * rise >= 0
-        gain = _benefit(left, rules, bounds) + _benefit(right, rules, bounds) - _benefit(total, rules, bounds)
+        value, left_value, right_value = (bounded_value(sums, rules, bounds) for sums in (total, left, right))
+        allowed &= _real(rules.monotone)[:, None] * (right_value - left_value) >= 0
+        ridge_cost = rules.ridge * value**2
+        gain = (
+            _improvement(left, rules, value, left_value) + _improvement(right, rules, value, right_value) - ridge_cost
+        )
     return jnp.where(allowed, gain, -jnp.inf)
 
 
@@ -85,6 +97,26 @@ def _buckets(histogram: Array, total: Array, rules: Rules) -> Array:
     return jnp.where(place > 0, jnp.minimum(place, _BUCKETS - 1), 0).astype(jnp.int32)
 
 
+def _sampled_cuts(spacing: Array, seed: Array) -> Array:
+    """(columns, bins): evenly spaced cuts from a random first one, and always the cut after the missing values."""
+    bins = jnp.arange(N_BINS, dtype=jnp.int32)[None]
+    offset = hash_bits(~seed, jnp.arange(len(spacing))).astype(jnp.int32)
+    on_grid = (bins + offset[:, None]) & (spacing[:, None] - 1) == 0
+    return on_grid | (bins == MISSING_BIN)
+
+
+def _threshold(cut: Array, running_count: Array) -> Array:
+    """The last bin that goes left. Empty bins between the two sides are shared evenly."""
+    last_empty = (running_count <= running_count[cut]).sum() - 1
+    return jnp.where(cut > MISSING_BIN, (cut + last_empty) // 2, cut)
+
+
+def _least_gain(total: Array, rules: Rules) -> Array:
+    weight, squares = _weight_and_squares(total, rules)
+    n_gradients = len(total) - 2
+    return _ROUNDING_MARGIN * (n_gradients + squares) * _real(total[COUNT]) / weight
+
+
 def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, seed: Array, rules: Rules) -> Split:
     """Search the cuts of every `allowed` column of `histogram` (columns, planes, bins)."""
     histogram = histogram.swapaxes(0, 1)
@@ -94,34 +126,28 @@ def best_split(histogram: Array, total: Array, allowed: Array, bounds: Array, se
         order = jnp.where(categorical[:, None], _buckets(histogram, total, rules), bins[None])
         histogram = jnp.zeros_like(histogram).at[:, jnp.arange(len(order))[:, None], order].add(histogram)
 
-    # The first N_BINS cuts send missing values left, and the rest send them right.
+    # Each cut is scored twice: with the missing values on the left, then on the right.
     running = jnp.cumsum(histogram, axis=2)
     left = jnp.concatenate([running, running - running[:, :, :1]], axis=2)
-    gain = _gains(left, total, rules, bounds)
-    gain -= jnp.where(categorical, rules.level_cost * _real(jnp.maximum(present.sum(1) - 2, 0)), 0)[:, None]
-    two_ways = present[:, MISSING_BIN] & ~categorical
-    valid = allowed[:, None] & (two_ways[:, None] | (jnp.arange(2 * N_BINS) < N_BINS)[None])
-    phase = hash_bits(~seed, jnp.arange(len(allowed))).astype(jnp.int32)
-    on_comb = (
-        ((bins[None] + phase[:, None]) & rules.comb[:, None] == 0) | (bins == MISSING_BIN)[None] | categorical[:, None]
-    )
-    valid &= jnp.tile(on_comb & (running[COUNT] < total[COUNT]), 2)
-    gain = jnp.where(valid & ~jnp.isnan(gain), gain, -jnp.inf)
+    free_levels = jnp.maximum(present.sum(1) - 2, 0)
+    level_costs = jnp.where(categorical, rules.level_cost * _real(free_levels), 0)
+    gain = _gains(left, total, rules, bounds) - level_costs[:, None]
+
+    tried = _sampled_cuts(rules.cut_spacing, seed) | categorical[:, None]
+    tried &= allowed[:, None] & (running[COUNT] < total[COUNT])
+    has_missing = present[:, MISSING_BIN] & ~categorical
+    tried = jnp.concatenate([tried, tried & has_missing[:, None]], axis=1)
+    gain = jnp.where(tried & ~jnp.isnan(gain), gain, -jnp.inf)
 
     column, choice = jnp.divmod(jnp.argmax(gain), 2 * N_BINS)
-    cut, sums = choice % N_BINS, left[:, column, choice]
+    cut, sums, best = choice % N_BINS, left[:, column, choice], gain[column, choice]
     larger_left = sums[COUNT] >= total[COUNT] - sums[COUNT]  # where the node has not seen a bin, it follows most rows
-    counts = running[COUNT, column]
-    last = jnp.where(cut > 0, (counts <= counts[cut]).sum() - 1, cut)  # empty bins between the sides are shared evenly
     missing_left = jnp.where(present[column, MISSING_BIN], choice < N_BINS, larger_left)
-    goes_left = jnp.where(bins == MISSING_BIN, missing_left, bins <= (cut + last) // 2)
+    goes_left = jnp.where(bins == MISSING_BIN, missing_left, bins <= _threshold(cut, running[COUNT, column]))
     if rules.categorical is not None:
         by_level = jnp.where(present[column], order[column] <= cut, larger_left)
         goes_left = jnp.where(categorical[column], by_level, goes_left)
 
-    weight = _real(total[CURVATURE]) + rules.ridge
-    squares = ((_real(total[:CURVATURE]) / weight) ** 2).sum()
-    rounding = 8 * (len(total) - 2 + squares) * _real(total[COUNT]) / weight  # what rounding alone could show
-    best = gain[column, choice]
-    packed = jnp.packbits(goes_left, bitorder="little")
-    return Split(jnp.where(best > rounding, best, 0), column.astype(jnp.int32), sums, packed)
+    worthwhile = best > _least_gain(total, rules)
+    left_bins = jnp.packbits(goes_left, bitorder="little")
+    return Split(jnp.where(worthwhile, best, 0), column.astype(jnp.int32), sums, left_bins)

@@ -19,14 +19,20 @@ class Statistics(NamedTuple):
     gain_unit: Array  # converts a gain back to the gradients' units
 
 
+def _bits(value: Array) -> Array:
+    """The least exponent for which 2^exponent is above `value`."""
+    return jnp.frexp(value)[1]
+
+
 def _scale(size: Array, largest: Array, n_rows: Array) -> Array:
     """A power of two that gives the mean row about 9 bits, or more in small data.
 
     No sum of rows then passes 2^30, and no single row 2^22, so that thousands add up in a field of a packed integer.
     """
-    total_bits = jnp.clip(jnp.frexp(n_rows.astype(jnp.float32))[1] + 9, 25, 30)
-    exponent = jnp.minimum(total_bits - jnp.frexp(size)[1], 22 - jnp.frexp(largest)[1])
-    return jax.lax.bitcast_convert_type((jnp.clip(exponent, -126, 126) + 127) << 23, jnp.float32)
+    total_bits = jnp.clip(_bits(n_rows.astype(jnp.float32)) + 9, 25, 30)
+    exponent = jnp.minimum(total_bits - _bits(size), 22 - _bits(largest))
+    biased = jnp.clip(exponent, -126, 126) + 127
+    return jax.lax.bitcast_convert_type(biased << 23, jnp.float32)  # exact, which `exp2` need not be
 
 
 def quantize(kernels: Kernels, gradient: Array, curvature: Array, active: Array, seed: Array) -> Statistics:
@@ -41,8 +47,9 @@ def quantize(kernels: Kernels, gradient: Array, curvature: Array, active: Array,
         return jnp.where(jnp.isfinite(gradient_size + curvature_size), rounded, 0).astype(jnp.int32)
 
     scaled = gradient * gradient_scale
-    planes = [fixed(scaled, bits[None] & 65535), fixed(curvature * curvature_scale, bits >> 16)[None], active[None]]
-    rows = jnp.concatenate(planes, dtype=jnp.int32)
+    gradient_planes = fixed(scaled, bits[None] & 65535)
+    curvature_plane = fixed(curvature * curvature_scale, bits >> 16)
+    rows = jnp.concatenate([gradient_planes, curvature_plane[None], active[None].astype(jnp.int32)])
     total = rows.sum(1, dtype=jnp.int32)
     noise = kernels.row_sums(scaled**2).sum() / total[CURVATURE].astype(jnp.float32)
     return Statistics(rows, total, noise, curvature_scale / gradient_scale / gradient_scale)

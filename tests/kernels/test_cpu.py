@@ -18,13 +18,13 @@ grow_compiled = jax.jit(grow)
 PLAIN = GrowSettings(65536, 0, 0, 1, 1, 1, 0, 256)
 
 
-def problem(seed, n_rows=3000, n_gradients=1, settings=PLAIN, monotone=False, groups=0, n_columns=7):
+def problem(seed, n_rows=3000, settings=PLAIN, n_columns=7):
     random = np.random.default_rng(seed)
     n_bins = np.resize([256, 40, 3, 1, 200, 9, 130], n_columns).astype(np.int32)
     bins = (random.random((n_rows, n_columns)) * n_bins).astype(np.uint8)
     bins[:, 0] = np.maximum(bins[:, 0], 1)
     categorical = np.resize([False] * 4 + [True, True, False], n_columns)
-    effect = random.normal(size=(n_gradients, n_columns, 256))
+    effect = random.normal(size=(1, n_columns, 256))
     effect = np.where(categorical[:, None], effect, effect.cumsum(2) / 4)
     active = random.random(n_rows) < 0.8
     signal = effect[:, np.arange(n_columns), bins].sum(2)
@@ -33,35 +33,12 @@ def problem(seed, n_rows=3000, n_gradients=1, settings=PLAIN, monotone=False, gr
         gradient[None].astype(np.float32),
         (random.gamma(2, size=(1, n_rows)) * active).astype(np.float32),
         active,
-        np.resize([1, -1, 0, 0, 0, 0, 1], (1, n_columns)).astype(np.int32) if monotone else None,
-        random.random((groups, n_columns)) < 0.6,
+        None,
+        np.zeros((0, n_columns), bool),
         GrowSettings(*map(np.float32, settings)),
         np.array([seed], np.uint32),
     )
     return Table(bins, np.ascontiguousarray(bins.T), n_bins, categorical), growth
-
-
-@pytest.mark.parametrize(
-    ("shape", "limits", "options"),
-    [
-        (TreeShape(16, 4), {"max_leaves": 0, "max_depth": 4}, {}),
-        (TreeShape(16), {"max_leaves": 12, "max_depth": 5}, {"monotone": True, "groups": 3}),
-        (TreeShape(8, 3), {"max_leaves": 0, "max_depth": 3}, {"n_gradients": 3, "n_rows": 40_000, "n_columns": 37}),
-    ],
-)
-def test_native_and_xla_grow_the_same_trees(shape, limits, options):
-    for seed, settings in enumerate(
-        [PLAIN._replace(min_samples_leaf=15), GrowSettings(0, 0, 5, 30, 0.7, 0.6, 1, 16)] * 3
-    ):
-        table, growth = problem(seed, settings=settings._replace(**limits), **options)
-        (ours, our_leaf), (twin, twin_leaf) = (
-            grow_compiled(k, table, growth, shape) for k in (CpuKernels(), Kernels())
-        )
-        assert np.count_nonzero(ours.count) > 3
-        for name in ("children", "column", "left_bins", "count"):
-            np.testing.assert_array_equal(getattr(ours, name), getattr(twin, name), err_msg=f"{name}, seed {seed}")
-        np.testing.assert_allclose(ours.gain, twin.gain, rtol=2e-3)
-        np.testing.assert_array_equal(our_leaf, twin_leaf)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,21 +1,26 @@
-// No exception may leave the library: neither XLA nor ctypes can catch one, and the process would abort.
+// Reporting a failure from inside an XLA custom call.
 #pragma once
 
 #include <new>
 #include <stdexcept>
 
+#include "export.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxboost {
 
-// For custom calls. `explain_exhaustion` in jaxboost/kernels/memory.py turns the first error into a MemoryError.
+// `explain_exhaustion` in jaxboost/kernels/memory.py turns this into a MemoryError.
+inline xla::ffi::Error OutOfMemory() {
+  return xla::ffi::Error(xla::ffi::ErrorCode::kResourceExhausted, "Out of memory");  // too short to need allocating
+}
+
 template <class Body>
 xla::ffi::Error ErrorOf(const Body& body) {
   try {
     body();
     return xla::ffi::Error::Success();
   } catch (const std::bad_alloc&) {
-    return xla::ffi::Error(xla::ffi::ErrorCode::kResourceExhausted, "Out of memory");  // too short to be allocated
+    return OutOfMemory();
   } catch (const std::exception& error) {
     return xla::ffi::Error::InvalidArgument(error.what());
   }
