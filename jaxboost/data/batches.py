@@ -1,7 +1,6 @@
 """Reading rows from an iterable, with one batch in memory at a time."""
 
 import contextlib
-import dataclasses
 import pickle
 import tempfile
 import zlib
@@ -116,18 +115,18 @@ def _mark(table: Columns, values: Values) -> tuple[int, int]:
 
 def _write(table: Columns, file: IO[bytes]) -> None:
     """Pickling is safe here: the file has no name, and only this process reads it."""
-    if table.matrix is not None and table.names is None:
+    if table.matrix is not None and table.keys is None:
         content: Any = table.matrix
     else:
         content = [_column(table, index) for index in range(table.n_columns)]
-    pickle.dump((table.n_rows, table.names, content), file, pickle.HIGHEST_PROTOCOL)
+    pickle.dump((table.n_rows, table.names, table.numbering, content), file, pickle.HIGHEST_PROTOCOL)
 
 
 def _read_back(file: IO[bytes], count: int) -> Iterator[Columns]:
     file.seek(0)
     for _ in range(count):
-        n_rows, names, content = pickle.load(file)
+        n_rows, names, numbering, content = pickle.load(file)
         if isinstance(content, np.ndarray):
-            yield dataclasses.replace(open_table(content), names=names)
+            yield open_table(content)
         else:
-            yield Columns(n_rows, len(content), content.__getitem__, names)
+            yield Columns(n_rows, len(content), content.__getitem__, names, numbering=numbering)

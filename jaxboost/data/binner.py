@@ -4,14 +4,14 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.data.columns import Columns, Numbers, as_floats, as_labels, open_table
+from jaxboost.data.columns import Column, Columns, as_floats, missing_rows, open_table
 from jaxboost.data.features import (
     LEVELS_PER_COLUMN,
     CategoryFeature,
@@ -20,10 +20,14 @@ from jaxboost.data.features import (
     bin_counts,
     bin_integers,
     fit_feature,
+    for_fitting,
 )
+from jaxboost.data.levels import fold
+from jaxboost.data.messages import columns_called, warn
 from jaxboost.kernels import host
 
 SAMPLE_ROWS = 200_000
+_READ_AS_MISSING = frozenset(["NA", "N/A", "n/a", "None", "NULL", "null"])  # by pandas.read_csv, by default
 
 
 class Encoded(NamedTuple):
@@ -56,34 +60,79 @@ def naming(table: Columns, index: int) -> Iterator[None]:
         raise kind(f"Column {table.name(index)} of X cannot be used. {error}") from None
 
 
+class LevelReport:
+    """Notices category columns that have lost their meaning since the fit, over all the batches of a table."""
+
+    def __init__(self) -> None:
+        self._n_unseen: dict[str, int] = {}  # rows in each column
+        self._recognised: set[str] = set()
+        self._lost_levels: dict[str, str] = {}
+
+    def add(self, name: str, feature: CategoryFeature, column: Column, codes: np.ndarray) -> None:
+        """Take note of a column and of the `codes` that `feature` gave it."""
+        if feature.identifiers or feature.levels in ((), (None,)):
+            return
+        missing = missing_rows(column)
+        present = codes[~missing]
+        if (present >= 0).any():
+            self._recognised.add(name)
+        self._n_unseen[name] = self._n_unseen.get(name, 0) + len(present)
+        if (codes[missing] < 0).any() and (lost := _READ_AS_MISSING.intersection(feature.levels)):
+            self._lost_levels[name] = min(lost)
+
+    def warn(self) -> None:
+        """One row with a new level is ordinary, and gets no warning."""
+        if names := [name for name, count in self._n_unseen.items() if count > 1 and name not in self._recognised]:
+            warn(
+                f"No value in {columns_called(names)} is a level that the model was fitted on, so all are taken as "
+                "unseen. Check that they are spelt and coded as they were then."
+            )
+        for name, level in self._lost_levels.items():
+            warn(
+                f"Column {name} of X has missing values, where in the fit it had the level {level!r} instead. If a "
+                "reader took that level for missing, read the file again, as with pandas' keep_default_na=False."
+            )
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Binner:
     features: tuple[Feature, ...]
     names: tuple[str, ...] | None
     max_bin: int
+    numbering: tuple[str, ...] | None = None  # as in `Columns`
 
     @classmethod
     def fit(cls, table: Columns, rows: np.ndarray | None, max_bin: int, categorical: Sequence[int | str]) -> "Binner":
-        """Learn edges and categories from `rows` (None for all). `categorical` lists columns of numeric codes."""
+        """Learn edges and categories from `rows` (None for all). `categorical` lists columns to take as categories."""
         chosen = slice(None) if rows is None else rows
         sample = sample_rows(table.n_rows, rows)
-        coded = {position(key, table.names, table.n_columns, "categorical_features") for key in categorical}
+        coded = {position(key, table.keys, table.n_columns, "categorical_features") for key in categorical}
 
         def fit_one(index: int) -> Feature:
             with naming(table, index):
-                column = table.read(index)
-                if index in coded and isinstance(column, Numbers):
-                    column = as_labels(column)
+                column = for_fitting(table.read(index), index in coded)
                 return fit_feature(column, chosen, chosen if sample is None else sample, value_bins(max_bin))
 
         indices = range(table.n_columns)
-        features = (
-            host.thread_map(fit_one, indices)
-            if table.names is None and table.matrix is not None
-            else list(map(fit_one, indices))
-        )
-        return cls(tuple(features), table.names, max_bin)
+        is_float_array = table.keys is None and table.matrix is not None
+        features = host.thread_map(fit_one, indices) if is_float_array else list(map(fit_one, indices))
+        return cls.of_table(table, features, max_bin)
+
+    @classmethod
+    def of_table(cls, table: Columns, features: Sequence[Feature], max_bin: int) -> "Binner":
+        """The binner of the features just learned from `table`, with one warning for all that it leaves out."""
+        if names := [table.name(i) for i, f in enumerate(features) if isinstance(f, CategoryFeature) and f.identifiers]:
+            warn(
+                f"Most values in {columns_called(names)} are too rare to learn from, as names and identifiers are, and "
+                "are left out of the model. Drop such a column, or convert it if it stands for amounts or dates."
+            )
+        return cls(tuple(features), table.names, max_bin, table.numbering)
+
+    @property
+    def keys(self) -> tuple[str, ...] | None:
+        """What tells the features apart, other than their order."""
+        return self.names or self.numbering
 
     @functools.cached_property
     def n_bins(self) -> np.ndarray:
@@ -117,10 +166,10 @@ class Binner:
     @functools.cached_property
     def _digest(self) -> bytes:
         described = [
-            f.levels if isinstance(f, CategoryFeature) else (f.edges.tobytes(), getattr(f, "dtype", None))
-            for f in self.features
+            [value.tobytes() if isinstance(value, np.ndarray) else value for value in _fields(feature)]
+            for feature in self.features
         ]
-        return hashlib.sha256(repr((self.names, described)).encode()).digest()
+        return hashlib.sha256(repr((self.names, self.numbering, described)).encode()).digest()
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Binner) and self._digest == other._digest)
@@ -133,15 +182,17 @@ class Binner:
 
     def position(self, key: int | str, argument: str) -> int:
         """The position of the feature that `argument` gives by name or position."""
-        return position(key, self.names, len(self.features), argument)
+        return position(key, self.keys, len(self.features), argument)
 
     def match(self, table: Columns) -> Sequence[int]:
-        """Where each feature is in `table`: by name if both have names, else by position."""
-        if self.names and table.names:
-            found = {name: index for index, name in enumerate(table.names)}
-            if absent := [name for name in self.names if name not in found]:
-                raise ValueError(f"X lacks columns that the model was fitted on: {absent[:10]}.")
-            return [found[name] for name in self.names]
+        """Where each feature is in `table`: by name or integer label if both have the same ones, else by position."""
+        if self.keys and table.keys:
+            found = {key: index for index, key in enumerate(table.keys)}
+            absent = [key for key in self.keys if key not in found]
+            if not absent:
+                return [found[key] for key in self.keys]
+            if (self.names and table.names) or len(absent) < len(self.keys):
+                raise ValueError(_lacking(absent, table.keys))
         self.check_width(table.n_columns)
         return range(table.n_columns)
 
@@ -149,21 +200,26 @@ class Binner:
         if width != len(self.features):
             raise ValueError(f"X has {width} features, but the model is expecting {len(self.features)} features.")
 
-    def transform(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
-        """Bin concrete rows into (rows, binned columns) uint8, comparing in each column's own precision."""
+    def transform(self, X: Any, out: np.ndarray | None = None, report: LevelReport | None = None) -> np.ndarray:
+        """Bin concrete rows into (rows, binned columns) uint8, comparing in each column's own precision.
+
+        With a `report`, which may cover several batches, warning of unseen levels is left to the caller.
+        """
         table = X if isinstance(X, Columns) else open_table(X)
         places = self.match(table)
         limits.require("Cells in X", table.n_rows * len(self.source), limits.MAX_CELLS, "Pass fewer rows at a time.")
         out = np.empty((table.n_rows, len(self.source)), np.uint8) if out is None else out
         if table.matrix is not None and self._all_floats:
-            host.bin_values(table.matrix[:, places] if table.names else table.matrix, self.edges, out)
+            host.bin_values(table.matrix[:, places] if table.keys else table.matrix, self.edges, out)
             return out
+        levels = report or LevelReport()
         firsts = np.searchsorted(self.source, np.arange(len(self.features)))
         for index, (feature, place, first) in enumerate(zip(self.features, places, firsts, strict=True)):
             with naming(table, place):
                 column = table.read(place)
                 if isinstance(feature, CategoryFeature):
                     codes = feature.codes(column)
+                    levels.add(table.name(place), feature, column, codes)
                     out[:, first : first + len(bin_counts(feature))] = 0
                     seen = np.flatnonzero(codes >= 0)
                     extra, bins = np.divmod(codes[seen], LEVELS_PER_COLUMN)
@@ -173,7 +229,21 @@ class Binner:
                     host.bin_values(values, self.edges[index : index + 1], out[:, first : first + 1])
                 else:
                     out[:, first] = bin_integers(feature.values(column), feature.edges)
+        if report is None:
+            levels.warn()
         return out
+
+
+def _fields(feature: Feature) -> list[object]:
+    return [getattr(feature, field.name) for field in fields(feature)]
+
+
+def _lacking(absent: Sequence[str], keys: Sequence[str]) -> str:
+    message = f"X lacks columns that the model was fitted on: {absent[:10]}."
+    wanted = set(map(fold, absent))
+    if alike := [key for key in keys if fold(key) in wanted]:
+        return f"{message} It has {alike[:10]}, which differ in case or spaces: rename them."
+    return f"{message} Its columns are {list(keys[:10])!r:.300}{' and more' if len(keys) > 10 else ''}."
 
 
 def position(key: int | str, names: Sequence[str] | None, n_features: int, argument: str) -> int:

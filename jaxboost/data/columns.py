@@ -1,6 +1,8 @@
 """Reading arrays, frames and sparse matrices one column at a time, with no loss of meaning."""
 
+import dataclasses
 import datetime
+import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -11,26 +13,41 @@ from typing import Any
 import numpy as np
 
 _FEW_ROWS = 4096
+EXACT_IN_FLOAT = 2**53
 NOT_A_TIME = np.iinfo(np.int64).min
+
+Level = str | int | float | None  # what JSON holds exactly, booleans included. None is the level of missing values
+
+
+@dataclass(frozen=True)
+class Labels:
+    codes: np.ndarray  # positions in `levels`
+    levels: list[Level]
+    declared: bool  # the user made it categorical, rather than it just holding text
+    legacy_levels: list[Level] | None = None  # for models from version 1 files, if they spell the levels otherwise
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What a column held before it became numbers or times, kept where that is what names its categories."""
+
+    codes: np.ndarray  # positions in `distinct`
+    distinct: list[object]  # None for missing
 
 
 @dataclass(frozen=True)
 class Numbers:
     values: np.ndarray  # float32, float64, int64 or uint64
     missing: np.ndarray | None = None  # for integers; floats use NaN
+    time_of_day: bool = False  # the values are seconds since midnight
+    original: Objects | None = None  # booleans, times of day, or integers of more than 64 bits
 
 
 @dataclass(frozen=True)
 class Times:
     values: np.ndarray  # datetime64, in UTC if zoned, or timedelta64
     zoned: bool = False
-
-
-@dataclass(frozen=True)
-class Labels:
-    codes: np.ndarray  # positions in `levels`
-    levels: list[Any]  # str, int, float or bool, with None for missing
-    declared: bool  # the user made it categorical, rather than it just holding text
+    original: Objects | None = None  # periods, or NumPy's scalars
 
 
 Column = Numbers | Times | Labels
@@ -45,10 +62,18 @@ class Columns:
     read: Callable[[int], Column]
     names: tuple[str, ...] | None = None
     matrix: np.ndarray | None = None  # the whole table as floats, where that is to hand
+    numbering: tuple[str, ...] | None = None  # a frame's column labels as text, if they are integers and so not names
+
+    @property
+    def keys(self) -> tuple[str, ...] | None:
+        """What tells the columns apart, other than their order."""
+        return self.names or self.numbering
 
     def name(self, index: int) -> str:
         """How a message refers to a column."""
-        return repr(self.names[index]) if self.names else str(index)
+        if self.names:
+            return repr(self.names[index])
+        return self.numbering[index] if self.numbering else str(index)
 
 
 def open_table(X: Any) -> Columns:
@@ -121,7 +146,24 @@ def _open_frame(frame: Any) -> Columns:
         native = frame.to_native()
         if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in native.dtypes):
             matrix = native.to_numpy(np.float64)
-    return Columns(len(frame), len(names), lambda index: read_series(frame.get_column(keys[index])), names, matrix)
+    table = Columns(len(frame), len(names), lambda index: read_series(frame.get_column(keys[index])), names, matrix)
+    if keys and all(isinstance(key, numbers.Integral) for key in keys):
+        return dataclasses.replace(table, names=None, numbering=names)
+    return table
+
+
+def as_numpy(data: Any) -> np.ndarray:
+    """An array, a list or a series as an array."""
+    if (series := as_narwhals(data, "series")) is None:
+        return np.asarray(data)
+    return np.array(series.to_list(), object) if _is_too_wide(series) else np.asarray(series.to_numpy())
+
+
+def _is_too_wide(series: Any) -> bool:
+    """Whether a narwhals series holds integers that NumPy has no type for."""
+    import narwhals as nw
+
+    return series.dtype in (nw.Int128, nw.UInt128)
 
 
 def read_series(series: Any) -> Column:
@@ -129,7 +171,7 @@ def read_series(series: Any) -> Column:
     import narwhals as nw
 
     dtype = series.dtype
-    if dtype.is_integer():
+    if dtype.is_integer() and not _is_too_wide(series):
         if not series.null_count():
             return read_array(series.to_numpy())
         return Numbers(_widen(series.fill_null(0).to_numpy()), series.is_null().to_numpy())
@@ -139,14 +181,22 @@ def read_series(series: Any) -> Column:
         return Times(series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy(), zoned=True)
     if dtype in (nw.Datetime, nw.Duration):
         return read_array(series.to_numpy())
-    if dtype == nw.Categorical and series.implementation.is_pandas():
-        native = series.to_native().cat
-        levels = [None, *map(_plain, native.categories.tolist())]
-        return Labels(native.codes.to_numpy().astype(np.intp) + 1, levels, declared=True)
+    if series.implementation.is_pandas() and series.to_native().dtype.name == "category":
+        return _read_pandas_categorical(series.to_native().array)
     values = series.to_list()
     for row in np.flatnonzero(series.is_null().to_numpy()):
         values[row] = None
     return _read_objects(values, declared=dtype in (nw.Categorical, nw.Enum))
+
+
+def _read_pandas_categorical(values: Any) -> Labels:
+    codes, levels = values.codes.astype(np.intp) + 1, [None, *map(_plain, values.categories.tolist())]
+    legacy_levels = None
+    if values.ordered and hasattr(values.categories, "closed") and not codes.all():
+        # Beside a missing value, pandas hands over the bin (0, 1] as (0.0, 1.0], and that is what version 1 saved.
+        with_missing = values.from_codes(np.arange(-1, len(values.categories)), dtype=values.dtype).tolist()
+        legacy_levels = [None, *map(_plain, with_missing[1:])]
+    return Labels(codes, levels, declared=True, legacy_levels=legacy_levels)
 
 
 def _widen(integers: np.ndarray) -> np.ndarray:
@@ -156,10 +206,14 @@ def _widen(integers: np.ndarray) -> np.ndarray:
 def read_array(values: np.ndarray) -> Column:
     """Read a 1-D array."""
     kind = values.dtype.kind
-    if kind in "iub":
+    if kind == "b":
+        codes = _widen(values)
+        return Numbers(codes, original=Objects(codes, [False, True]))
+    if kind in "iu":
         return Numbers(_widen(values))
     if kind in "mM":
-        return Times(values)
+        uneven = np.datetime_data(values.dtype)[0] in "YM"  # years and months have no fixed number of ticks
+        return Times(values.astype(f"{kind}8[s]") if uneven else values)
     if kind in "OUST":
         return _read_objects(values.tolist(), declared=False)
     if kind == "c":
@@ -167,11 +221,10 @@ def read_array(values: np.ndarray) -> Column:
     return Numbers(values.astype(np.float32 if values.itemsize <= 4 else np.float64, copy=False))
 
 
-def _plain(level: Any) -> Any:
-    """A level as something that JSON holds exactly."""
-    if isinstance(level, np.number | np.bool_):
-        return level.item()
-    return level if level is None or type(level) in (int, float, bool) else str(level)
+def _plain(value: Any) -> Level:
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    return value if value is None or type(value) in (int, float, bool) else str(value)
 
 
 def is_missing(value: Any) -> bool:
@@ -185,28 +238,80 @@ def _read_objects(values: Sequence[Any], declared: bool) -> Column:
         raise TypeError(f"Each argument must be a string, a number or a time ({error}).") from None
     positions = {value: position for position, value in enumerate(distinct)}
     codes = np.fromiter(map(positions.__getitem__, values), np.intp, len(values))
-    levels: list[Any] = [None if is_missing(value) else value for value in distinct]
+    objects = Objects(codes, [None if is_missing(value) else value for value in distinct])
+    types = {type(value) for value in objects.distinct if value is not None}
+    period = getattr(sys.modules.get("pandas"), "Period", ())
 
-    def all_are(kinds: Any) -> bool:
-        return not declared and all(level is None or isinstance(level, kinds) for level in levels)
+    def all_are(*kinds: Any) -> bool:
+        return not declared and all(issubclass(each, kinds) for each in types)
 
-    if all_are(numbers.Integral) and all(abs(level or 0) < 2**63 for level in levels):
-        missing = np.array([level is None for level in levels], bool)
-        return Numbers(np.array([level or 0 for level in levels], np.int64)[codes], missing[codes])
-    if all_are(numbers.Real | Decimal | np.bool_):
-        return Numbers(np.array([np.nan if level is None else float(level) for level in levels])[codes])
-    if all_are(datetime.timedelta):
-        return Times(np.array(levels, "timedelta64[us]")[codes])
+    if all_are(numbers.Real, Decimal, np.bool_) and np.timedelta64 not in types:  # which NumPy counts as an integer
+        return _read_numbers(objects, integers=all_are(numbers.Integral, np.bool_))
     if all_are(datetime.time):
-        seconds = [t and 3600 * t.hour + 60 * t.minute + t.second + t.microsecond / 1e6 for t in levels]
-        return Numbers(np.array(seconds, float)[codes])
-    if all_are(datetime.date):
-        zoned = [getattr(level, "tzinfo", None) is not None for level in levels]
-        naive = [
-            t.astimezone(datetime.UTC).replace(tzinfo=None) if z else t for t, z in zip(levels, zoned, strict=True)
-        ]
-        return Times(np.array(naive, "datetime64[us]")[codes], any(zoned))
-    return Labels(codes, list(map(_plain, levels)), declared)
+        seconds = [np.nan if time is None else _seconds_since_midnight(time) for time in objects.distinct]
+        return Numbers(np.array(seconds)[codes], time_of_day=True, original=objects)
+    if all_are(datetime.timedelta, np.timedelta64):
+        return _read_times(objects, "timedelta64")
+    if all_are(datetime.date, np.datetime64, period):
+        return _read_times(objects, "datetime64")
+    return Labels(codes, list(map(_plain, objects.distinct)), declared)
+
+
+def _read_numbers(objects: Objects, integers: bool) -> Numbers:
+    """Whole numbers stay exact if 64 bits hold them."""
+    distinct: list[Any] = objects.distinct
+    floats = np.array([np.nan if value is None else _as_float(value) for value in distinct])
+    if not integers and not _are_long_whole_decimals(distinct, floats):
+        return Numbers(floats[objects.codes])
+    whole = [int(value or 0) for value in distinct]
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= min(whole, default=0) and max(whole, default=0) <= np.iinfo(dtype).max:
+            booleans = any(isinstance(value, bool | np.bool_) for value in distinct)
+            values, missing = np.array(whole, dtype)[objects.codes], np.isnan(floats)[objects.codes]
+            return Numbers(values, missing, original=objects if booleans else None)
+    exact = Objects(objects.codes, [None if value is None else int(value) for value in distinct])
+    return Numbers(floats[objects.codes], original=exact)
+
+
+def _as_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def _are_long_whole_decimals(distinct: list[Any], floats: np.ndarray) -> bool:
+    """Databases give their widest integers as decimals."""
+    if np.isinf(floats).any() or not (np.abs(floats) >= EXACT_IN_FLOAT).any():
+        return False
+    return all(value is None or (isinstance(value, Decimal) and value == int(value)) for value in distinct)
+
+
+def _seconds_since_midnight(time: Any) -> float:
+    return 3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6
+
+
+def _read_times(objects: Objects, kind: str) -> Times:
+    """A period is the time at which it starts."""
+    times: list[Any] = []
+    zoned, unit = False, "us"
+    for time in objects.distinct:
+        if hasattr(time, "start_time"):
+            time = time.start_time.to_datetime64()
+        if isinstance(time, np.datetime64 | np.timedelta64):
+            unit = "ns" if time != time.astype(f"{kind}[us]") else unit
+        elif isinstance(time, datetime.datetime) and time.tzinfo is not None:
+            zoned, time = True, time.astimezone(datetime.UTC).replace(tzinfo=None)
+        times.append(time)
+    standard = all(isinstance(time, datetime.date | datetime.timedelta | None) for time in objects.distinct)
+    return Times(np.array(times, f"{kind}[{unit}]")[objects.codes], zoned, None if standard else objects)
+
+
+def missing_rows(column: Column) -> np.ndarray:
+    """Whether each row's value is missing."""
+    if isinstance(column, Labels):
+        return np.array([level is None for level in column.levels], bool)[column.codes]
+    return np.isnat(column.values) if isinstance(column, Times) else np.isnan(as_floats(column))
 
 
 def as_floats(column: Numbers) -> np.ndarray:
@@ -217,8 +322,23 @@ def as_floats(column: Numbers) -> np.ndarray:
     return values if column.missing is None else np.where(column.missing, np.nan, values)
 
 
-def as_labels(column: Numbers) -> Labels:
-    """Numbers, taken as the names of categories."""
+def as_legacy_labels(column: Column) -> Labels:
+    """The categories that a model from a version 1 file sees in a column."""
+    if isinstance(column, Labels):
+        return Labels(column.codes, column.legacy_levels or column.levels, column.declared)
+    return as_labels(dataclasses.replace(column, original=None) if isinstance(column, Numbers) else column)
+
+
+def as_labels(column: Column) -> Labels:
+    """A column's values, taken as the names of categories."""
+    if isinstance(column, Labels):
+        return column
+    if column.original is not None:
+        return Labels(column.original.codes, list(map(_plain, column.original.distinct)), declared=True)
+    if isinstance(column, Times):
+        if not missing_rows(column).all():
+            raise ValueError("It held categories when the model was fitted, but now holds times.")
+        return Labels(np.zeros(len(column.values), np.intp), [None], declared=True)
     distinct, codes = np.unique(column.values, return_inverse=True)
     levels = [None if level != level else level for level in distinct.tolist()]
     if column.missing is not None:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.data.binner import Binner, Encoded, naming
-from jaxboost.data.columns import Labels, as_floats, as_labels, open_table
+from jaxboost.data.binner import Binner, Encoded, LevelReport, naming
+from jaxboost.data.columns import as_floats, missing_rows, open_table
 from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, Feature, TimeFeature, bin_counts
+from jaxboost.data.levels import UNSEEN
 from jaxboost.kernels import host
 
-UNSEEN = -1
 _EXACT_IN_FLOAT32 = 2**24
 _FEATURES_KEPT = 256
 
@@ -41,7 +41,7 @@ def level_codes(feature: CategoryFeature) -> np.ndarray:
 
 def encode(binner: Binner, X: Any) -> Encoded:
     """A table as one float64 matrix."""
-    table = open_table(X)
+    table, report = open_table(X), LevelReport()
     out = np.empty((table.n_rows, len(binner.features)))
     for index, (feature, place) in enumerate(zip(binner.features, binner.match(table), strict=True)):
         with naming(table, place):
@@ -49,9 +49,10 @@ def encode(binner: Binner, X: Any) -> Encoded:
             if not isinstance(feature, CategoryFeature):
                 out[:, index] = as_floats(feature.values(column))
                 continue
-            out[:, index] = np.append(level_codes(feature), UNSEEN)[feature.codes(column)]
-            labels = column if isinstance(column, Labels) else as_labels(column)  # type: ignore[arg-type]
-            out[np.array([level is None for level in labels.levels], bool)[labels.codes], index] = np.nan
+            codes = feature.codes(column)
+            report.add(table.name(place), feature, column, codes)
+            out[:, index] = np.where(missing_rows(column), np.nan, np.append(level_codes(feature), UNSEEN)[codes])
+    report.warn()
     return Encoded(out)
 
 

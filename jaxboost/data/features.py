@@ -1,32 +1,59 @@
 """How one feature's values become bins. Bin 0 is for missing values, and a value equal to an edge is below it."""
 
+import dataclasses
 import functools
 import math
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from jaxboost.data.columns import NOT_A_TIME, Column, Labels, Numbers, Times, as_floats, as_labels
+from jaxboost.data.columns import (
+    EXACT_IN_FLOAT,
+    NOT_A_TIME,
+    Column,
+    Labels,
+    Level,
+    Numbers,
+    Times,
+    as_labels,
+    as_legacy_labels,
+    missing_rows,
+)
+from jaxboost.data.levels import LegacyLevelFinder, LevelFinder
+from jaxboost.data.text import Texts
 
 LEVELS_PER_COLUMN = 255
 MAX_LEVELS = 64 * LEVELS_PER_COLUMN
-_EXACT_IN_FLOAT = 2**53
-_DATE_LIKE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([T ]|$)")
-_NUMBER_LIKE = re.compile(r"\s*[-+]?[$€£]?\s*(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
+_FEW_LEVELS = 10  # so few are categories, whatever they look like
 
 
 @dataclass(frozen=True, eq=False)
 class NumberFeature:
     edges: np.ndarray  # float64; or int64 or uint64, for integers that float64 would merge
+    time_of_day: bool = False  # the numbers are seconds since midnight
+    legacy: bool = False  # from a version 1 file, which does not say whether they are
 
     def values(self, column: Column) -> Numbers:
+        if isinstance(column, Numbers) and (self.time_of_day or self.legacy or not column.time_of_day):
+            return column
         if isinstance(column, Labels):
-            return Numbers(np.array([_as_number(level) for level in column.levels], np.float64)[column.codes])
-        if isinstance(column, Times):
-            raise ValueError("It held numbers when the model was fitted, but now holds times.")
-        return column
+            return Numbers(np.array([self._parse(level) for level in column.levels], np.float64)[column.codes])
+        if missing_rows(column).all():
+            return Numbers(np.full(len(column.values), np.nan))
+        raise ValueError(self._change_to("times" if isinstance(column, Times) else "times of day"))
+
+    def _parse(self, level: Level) -> float:
+        if level is None or not str(level).strip():
+            return math.nan
+        try:
+            return float(level)
+        except ValueError:
+            raise ValueError(self._change_to(f"the text {level!r}")) from None
+
+    def _change_to(self, now: str) -> str:
+        then = "times of day" if self.time_of_day else "numbers"
+        return f"It held {then} when the model was fitted, but now holds {now}. Convert it to {then} again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,17 +63,17 @@ class TimeFeature:
     zoned: bool
 
     def values(self, column: Column) -> Numbers:
-        if isinstance(column, Numbers) and np.isnan(as_floats(column)).all():
-            return column
+        missing = missing_rows(column)
+        if missing.all():  # a reader gives such a column any type
+            return Numbers(np.zeros(len(missing), np.int64), missing)
         if not isinstance(column, Times) or column.values.dtype.kind != np.dtype(self.dtype).kind:
             raise ValueError(f"It held {self.dtype} when the model was fitted. Convert it to that type again.")
         if column.zoned != self.zoned:
             then, now = ("had a", "none") if self.zoned else ("had no", "one")
             raise ValueError(f"It {then} time zone when the model was fitted, but now has {now}.")
-        missing = np.isnat(column.values)
-        tick = np.ones((), f"timedelta64[{np.datetime_data(column.values.dtype)[0]}]").astype("m8[ns]").astype(np.int64)
         if not self.dtype.endswith("[ns]"):
             return Numbers(column.values.astype(self.dtype).view(np.int64), missing)
+        tick = np.ones((), f"timedelta64[{np.datetime_data(column.values.dtype)[0]}]").astype("m8[ns]").astype(np.int64)
         reach = -(NOT_A_TIME + 1) // tick  # nanoseconds span only 1677 to 2262
         return Numbers(np.clip(column.values.view(np.int64), -reach, reach) * tick, missing)
 
@@ -58,57 +85,27 @@ class CategoryFeature:
     So a feature with many levels keeps them all apart, with no use of the target. Missing is a level like any other.
     """
 
-    levels: tuple[Any, ...]  # most frequent first
+    levels: tuple[Level, ...]  # most frequent first
+    identifiers: bool = False  # most training rows had levels too rare to keep, so unseen ones are no surprise
+    legacy: bool = False  # from a version 1 file, and matches values to levels as it did then
 
     @functools.cached_property
-    def _positions(self) -> dict[Any, int]:
-        positions = {level: position for position, level in enumerate(self.levels)}
-        # A reader that guesses types gives "7" for 7, or the reverse; neither loses anything.
-        respelt = {_respelt(level): position for level, position in positions.items() if level is not None}
-        return {**respelt, **positions}
+    def finder(self) -> LevelFinder | LegacyLevelFinder:
+        return LegacyLevelFinder(self.levels) if self.legacy else LevelFinder(self.levels)
 
     def codes(self, column: Column) -> np.ndarray:
-        """Each row's position in `levels`, or -1 for a level that is not there."""
-        if isinstance(column, Times):
-            raise ValueError("It held categories when the model was fitted, but now holds times.")
-        labels = column if isinstance(column, Labels) else as_labels(column)
-        known = np.array([self._positions.get(level, -1) for level in labels.levels], np.int32)
-        kinds = {isinstance(level, str) for level, code in zip(labels.levels, known, strict=True) if code < 0 and level}
-        if kinds and self._is_text is not None and kinds != {self._is_text}:
-            self._check_change_of_type(labels, known)
-        return known[labels.codes]
-
-    @functools.cached_property
-    def _is_text(self) -> bool | None:
-        kinds = {isinstance(level, str) for level in self.levels if level is not None}
-        return kinds.pop() if len(kinds) == 1 else None
-
-    def _check_change_of_type(self, labels: Labels, known: np.ndarray) -> None:
-        """An unknown level of the other type is simply new only if all levels could be spelt in both ways."""
-        levels = self.levels if self._is_text else labels.levels
-        if not all(_respelt(level) != level for level in levels if isinstance(level, str)):
-            then, now = ("text", "numbers") if self._is_text else ("numbers", "text")
-            example = next(level for level, code in zip(labels.levels, known, strict=True) if code < 0 and level)
-            raise ValueError(f"Its categories were {then} when the model was fitted, but now are {now} ({example!r}).")
+        """Each row's position in `levels`, or `UNSEEN`."""
+        labels = as_legacy_labels(column) if self.legacy else as_labels(column)
+        used = np.flatnonzero(np.bincount(labels.codes, minlength=len(labels.levels)))
+        values = [labels.levels[code] for code in used.tolist()]
+        if not self.identifiers:
+            self.finder.check_types(values)
+        positions = np.empty(len(labels.levels), np.int32)
+        positions[used] = [self.finder.find(value) for value in values]
+        return positions[labels.codes]
 
 
 Feature = NumberFeature | TimeFeature | CategoryFeature
-
-
-def _respelt(level: Any) -> Any:
-    """A number as text, or text as the number that prints as it; anything else unchanged."""
-    if not isinstance(level, str):
-        return str(int(level) if isinstance(level, float) and level.is_integer() else level)
-    if re.fullmatch(r"0|-?[1-9]\d{0,18}", level):
-        return int(level)
-    return float(level) if re.fullmatch(r"-?\d+\.\d+", level) and str(float(level)) == level else level
-
-
-def _as_number(level: Any) -> float:
-    try:
-        return math.nan if level is None else float(level)
-    except ValueError:
-        raise ValueError(f"It held numbers when the model was fitted, but now holds the text {level!r}.") from None
 
 
 def bin_counts(feature: Feature) -> list[int]:
@@ -133,6 +130,22 @@ def bin_integers(column: Numbers, edges: np.ndarray) -> np.ndarray:
     return bins if missing is None else np.where(missing, 0, bins)
 
 
+def for_fitting(column: Column, categorical: bool) -> Column:
+    """A column as a feature is learned from it. `categorical` is whether `categorical_features` names it."""
+    if isinstance(column, Times) and column.original is None:
+        return column
+    if categorical:
+        return dataclasses.replace(as_labels(column), declared=True)
+    if isinstance(column, Numbers) and column.original is not None and column.values.dtype.kind == "f":
+        n_distinct = sum(value is not None for value in column.original.distinct)
+        if 2 * len(np.unique(column.values[~np.isnan(column.values)])) <= n_distinct:
+            raise ValueError(
+                "Its integers need more than 64 bits, and floats cannot tell them apart. "
+                "Subtract a constant from it, or name it in categorical_features."
+            )
+    return column
+
+
 def fit_feature(column: Column, rows: np.ndarray | slice, sample: np.ndarray | slice, max_bin: int) -> Feature:
     """Choose categories from `rows`, or edges from a `sample` of them."""
     if isinstance(column, Labels):
@@ -147,9 +160,9 @@ def fit_feature(column: Column, rows: np.ndarray | slice, sample: np.ndarray | s
     values = column.values[sample]
     if values.dtype.kind != "f":
         values = values if column.missing is None else values[~column.missing[sample]]
-        if not len(values) or max(-int(values.min()), int(values.max())) <= _EXACT_IN_FLOAT:
+        if not len(values) or max(-int(values.min()), int(values.max())) <= EXACT_IN_FLOAT:
             values = values.astype(np.float64)
-    return NumberFeature(_edges(values, max_bin))
+    return NumberFeature(_edges(values, max_bin), column.time_of_day)
 
 
 def _edges(values: np.ndarray, max_bin: int) -> np.ndarray:
@@ -177,7 +190,7 @@ def _edges(values: np.ndarray, max_bin: int) -> np.ndarray:
 
 
 def _fit_categories(column: Labels, rows: np.ndarray | slice) -> CategoryFeature:
-    counts: dict[Any, int] = {}
+    counts: dict[Level, int] = {}
     frequencies = np.bincount(column.codes[rows], minlength=len(column.levels)).tolist()
     for level, count in zip(column.levels, frequencies, strict=True):
         if count:
@@ -185,27 +198,34 @@ def _fit_categories(column: Labels, rows: np.ndarray | slice) -> CategoryFeature
     return fit_categories(counts, column.declared)
 
 
-def fit_categories(counts: dict[Any, int], declared: bool) -> CategoryFeature:
+def fit_categories(counts: Mapping[Level, int], declared: bool) -> CategoryFeature:
     """Choose categories from the number of rows that have each level."""
-    if not declared:
-        _refuse_numbers_as_text([level for level in counts if level is not None])
-    if len(counts) > LEVELS_PER_COLUMN:
+    present = {level: count for level, count in counts.items() if level is not None}
+    n_present = sum(present.values())
+    is_text = not declared and len(present) > _FEW_LEVELS
+    mostly_one_off = is_text and 2 * sum(count == 1 for count in present.values()) > n_present
+    if is_text:
+        _refuse_amounts_and_dates(Texts([str(level) for level in present]), mostly_one_off)
+    if mostly_one_off or len(counts) > LEVELS_PER_COLUMN:
         counts = {level: count for level, count in counts.items() if count > 1}  # a lone row teaches nothing
-    return CategoryFeature(tuple(sorted(counts, key=lambda level: (-counts[level], repr(level)))[:MAX_LEVELS]))
+    levels = sorted(counts, key=lambda level: (-counts[level], repr(level)))[:MAX_LEVELS]
+    n_kept = sum(counts[level] for level in levels if level is not None)
+    return CategoryFeature(tuple(levels), identifiers=2 * n_kept < n_present)
 
 
-def _refuse_numbers_as_text(levels: list[Any]) -> None:
-    texts = list(map(str, levels))
-    if len(texts) > LEVELS_PER_COLUMN and sum(bool(_DATE_LIKE.match(text)) for text in texts) > 0.9 * len(texts):
-        raise ValueError(
-            f"It is text, but its {len(texts):,} distinct values look like dates, such as {texts[0]!r}. "
-            "Parse it into datetimes, or make it categorical."
-        )
-    words = [text for text in texts if not _NUMBER_LIKE.fullmatch(text)]
-    if len(texts) <= 10 or len(words) > max(2, len(texts) / 10) or all(map(str.isdigit, texts)):
+def _refuse_amounts_and_dates(texts: Texts, mostly_one_off: bool) -> None:
+    """Plain numbers are always refused. The rest, such as "36 months", only if they would make poor categories."""
+    poor_categories = mostly_one_off or texts.count > LEVELS_PER_COLUMN
+    digits = texts.are_digits()  # codes, unless they are of no use as such
+    if (mostly_one_off if digits else poor_categories) and texts.are_dates():
+        kind, cure = "dates or times", "Parse it, as with pandas.to_datetime or polars' str.to_datetime and a format"
+    elif (mostly_one_off and texts.are_counts()) if digits else texts.are_numbers():
+        kind, cure = "numbers", "Convert it to numbers, with stray words as missing and points for decimals"
+    elif not digits and poor_categories and texts.are_amounts():
+        kind, cure = "amounts", "Convert it to numbers in one unit, with stray words as missing"
+    else:
         return
-    odd = words or [text for text in texts if not re.fullmatch(r"[-+]?\d*\.?\d*", text)] or texts
     raise ValueError(
-        f"It is text, but its values look like numbers, such as {odd[0]!r} among {len(texts):,} distinct values. "
-        "Convert it to numbers, with stray words as missing and points for decimals, or make it categorical."
+        f"It is text, but its values look like {kind}, such as {texts.example()!r:.80} among {texts.count:,} distinct "
+        f"values. {cure}. To keep it as categories, name it in categorical_features or make it categorical."
     )

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.data.columns import Columns, open_table
+from jaxboost.data.columns import Columns, as_numpy, open_table
 from jaxboost.data.targets import read_group, read_numbers, read_offset, read_target, read_weight
 from jaxboost.parallel.processes import Processes
 
@@ -84,7 +84,7 @@ def as_arrays(values: Values, n_rows: int, prefix: str) -> Values:
         None if y is None else read_target(y, n_rows, np.broadcast_to(0, n_rows), prefix + "y"),
         None if weight is None else read_numbers(weight, prefix + "sample_weight", n_rows),
         None if offset is None else read_numbers(offset, prefix + "offset", n_rows),
-        None if group is None else np.asarray(group),
+        None if group is None else as_numpy(group),
     )
     return jax.tree.map(np.array, arrays)  # a view would keep its whole batch in memory
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxboost.data.binner import Binner
+from jaxboost.data.binner import Binner, LevelReport
 from jaxboost.data.parts import Part, Values
 from jaxboost.data.survey import within
 from jaxboost.kernels import host
@@ -89,12 +89,13 @@ def binned_table(
 
 def _bin_part(part: Part, binner: Binner, out: np.ndarray, kept: np.ndarray | None = None, first: int = 0) -> int:
     """Bin this process's rows, the `first` of all onward, into the start of `out`. Returns how many were kept."""
-    end = 0
+    end, report = 0, LevelReport()
     for table in part.tables():
         bins = out[end : end + table.n_rows]
-        binner.transform(table, bins[:, : len(binner.source)])
+        binner.transform(table, bins[:, : len(binner.source)], report)
         end += table.n_rows if kept is None else _move_up(bins, within(kept, first, table.n_rows))
         first += table.n_rows
+    report.warn()
     return end
 
 

@@ -1,43 +1,50 @@
 """Learning bins from rows that are never all in one place. They are the bins that the whole table would get."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxboost.data.binner import Binner, naming, position, sample_rows, value_bins
-from jaxboost.data.columns import Column, Columns, Labels, Numbers, Times, as_floats, as_labels
-from jaxboost.data.features import Feature, fit_categories, fit_feature
+from jaxboost.data.columns import Column, Columns, Labels, Level, Numbers, Times, missing_rows
+from jaxboost.data.features import Feature, fit_categories, fit_feature, for_fitting
 from jaxboost.data.parts import Part
 from jaxboost.parallel.processes import Processes
+
+_TEXT = "text or categories"
 
 
 class _Tally:
     """What is kept of one column: a sample of its numbers or times, or the count of each of its levels."""
 
     def __init__(self) -> None:
-        self.samples: list[Any] = []
-        self.counts: collections.Counter[Any] = collections.Counter()
+        self.samples: list[Numbers | Times] = []
+        self.counts: collections.Counter[Level] = collections.Counter()
         self.kinds: set[str] = set()
         self.declared = False
 
-    def add(self, column: Column, counted: np.ndarray | slice, sample: np.ndarray) -> None:
+    def add(self, column: Column, categorical: bool, counted: np.ndarray | slice, sample: np.ndarray) -> None:
+        """Count a batch's levels in the rows `counted`, or keep its `sample` of rows."""
+        missing = missing_rows(column)
+        if not missing.all():  # a reader gives a batch without values any type
+            self.kinds.add(_kind(column, categorical))
+        column = for_fitting(column, categorical)
         if isinstance(column, Labels):
-            self.kinds.add("text or categories")
             self.declared |= column.declared
             counts = np.bincount(column.codes[counted], minlength=len(column.levels)).tolist()
             for level, count in zip(column.levels, counts, strict=True):
-                self.counts[level] += count
+                if count:
+                    self.counts[level] += count
+        elif missing.all():
+            self.counts[None] += len(missing[counted])
+            if isinstance(column, Times):
+                self.samples.append(Times(column.values[:0], column.zoned))
         elif isinstance(column, Times):
-            self.kinds.add("durations" if column.values.dtype.kind == "m" else "times" + " in a zone" * column.zoned)
             self.samples.append(Times(column.values[sample], column.zoned))
-        elif np.isnan(as_floats(column)).all():  # a reader gives such a batch any type
-            self.counts[None] += len(column.values[counted])
         else:
-            self.kinds.add("numbers")
-            present = sample if column.missing is None else sample[~column.missing[sample]]
-            self.samples.append(Numbers(column.values[present]))
+            self.samples.append(Numbers(column.values[sample[~missing[sample]]], time_of_day=column.time_of_day))
 
     def absorb(self, other: "_Tally") -> None:
         self.samples += other.samples
@@ -49,11 +56,24 @@ class _Tally:
         if len(self.kinds) > 1:
             one, other = sorted(self.kinds)[:2]
             raise ValueError(f"It holds {one} in one batch or process and {other} in another. Give it one type.")
-        if "text or categories" in self.kinds:
+        if self.declared or _TEXT in self.kinds:
             return fit_categories(+self.counts, self.declared)  # the plus drops levels that no row has
-        values = np.concatenate([sample.values for sample in self.samples] or [[]])
-        column = Times(values, self.samples[0].zoned) if values.dtype.kind in "mM" else Numbers(values)
+        samples = [sample for sample in self.samples if _kind(sample, False) in self.kinds]
+        samples = samples or self.samples[:1] or [Numbers(np.empty(0))]
+        column = dataclasses.replace(samples[0], values=np.concatenate([sample.values for sample in samples]))
         return fit_feature(column, slice(None), slice(None), value_bins(max_bin))
+
+
+def _kind(column: Column, categorical: bool) -> str:
+    """What must be the same in all batches, in a message's words."""
+    if isinstance(column, Labels):
+        numeric_codes = categorical and not any(isinstance(level, str) for level in column.levels)
+        return "numbers" if numeric_codes else _TEXT
+    if isinstance(column, Numbers):
+        return "times of day" if column.time_of_day else "numbers"
+    if column.values.dtype.kind == "m":
+        return "durations"
+    return "times in a zone" if column.zoned else "times"
 
 
 class _Survey(NamedTuple):
@@ -64,12 +84,12 @@ class _Survey(NamedTuple):
 
     @classmethod
     def of(cls, table: Columns) -> "_Survey":
-        header = Columns(0, table.n_columns, [].__getitem__, table.names)
+        header = Columns(0, table.n_columns, [].__getitem__, table.names, numbering=table.numbering)
         return cls(header, [_Tally() for _ in range(table.n_columns)])
 
     def places(self, table: Columns) -> Sequence[int]:
-        """Where each column is in another table: by name if both have names, else by position."""
-        ours, theirs = self.header.names, table.names
+        """Where each column is in another table: by name or integer label if both have them, else by position."""
+        ours, theirs = self.header.keys, table.keys
         if ours and theirs:
             if odd := sorted(set(ours) ^ set(theirs)):
                 raise ValueError(f"X must have the same columns in every batch and process, but some lack {odd[:10]}.")
@@ -96,7 +116,7 @@ def survey(
     for index, tally in enumerate(whole.tallies):
         with naming(whole.header, index):
             features.append(tally.feature(max_bin))
-    return Binner(tuple(features), whole.header.names, max_bin)
+    return Binner.of_table(whole.header, features, max_bin)
 
 
 def _survey_own(part: Part, first: int, rows: np.ndarray | None, categorical: Sequence[int | str]) -> _Survey | None:
@@ -104,14 +124,12 @@ def _survey_own(part: Part, first: int, rows: np.ndarray | None, categorical: Se
     sample = np.arange(sum(part.counts)) if sample is None else sample
     for table in part.tables():
         found = found or _Survey.of(table)
-        coded = {position(key, found.header.names, len(found.tallies), "categorical_features") for key in categorical}
+        coded = {position(key, found.header.keys, len(found.tallies), "categorical_features") for key in categorical}
         counted = slice(None) if rows is None else within(rows, first, table.n_rows)
         sampled = within(sample, first, table.n_rows)
         for index, place in enumerate(found.places(table)):
             with naming(table, place):
-                column = table.read(place)
-                column = as_labels(column) if index in coded and isinstance(column, Numbers) else column
-                found.tallies[index].add(column, counted, sampled)
+                found.tallies[index].add(table.read(place), index in coded, counted, sampled)
         first += table.n_rows
     return found
 

@@ -5,7 +5,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.data.columns import Labels, Numbers, Times, as_floats, as_labels, as_narwhals, read_array, read_series
+from jaxboost.data.columns import (
+    Labels,
+    Numbers,
+    Times,
+    as_floats,
+    as_labels,
+    as_narwhals,
+    as_numpy,
+    missing_rows,
+    read_array,
+    read_series,
+)
 
 
 def read_numbers(data: Any, name: str, n_rows: int) -> np.ndarray:
@@ -14,7 +25,7 @@ def read_numbers(data: Any, name: str, n_rows: int) -> np.ndarray:
         columns = [read_numbers(column.to_native(), name, n_rows) for column in frame.iter_columns()]
         return np.stack(columns, axis=1)
     series = as_narwhals(data, "series")
-    array = np.asarray(data if series is None else series.to_numpy())
+    array = as_numpy(data)
     if np.ma.is_masked(data):
         array = data.astype(float).filled(np.nan)
     if array.ndim == 0 or len(array) != n_rows:
@@ -106,8 +117,8 @@ def read_group(group: Any, n_rows: int, name: str = "group") -> np.ndarray | Non
     column = read_array(np.asarray(group)) if series is None else read_series(series)
     if isinstance(column, Times):
         column = Numbers(column.values.view(np.int64), np.isnat(column.values))
-    labels = as_labels(column) if isinstance(column, Numbers) else column
-    if (missing := np.array([level is None for level in labels.levels])[labels.codes]).any():
+    labels = as_labels(column)
+    if (missing := missing_rows(labels)).any():
         raise ValueError(f"{name} is missing in row {int(missing.argmax())}. Every row needs a group.")
     _, first, codes = np.unique(labels.codes, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[codes].astype(np.int32)

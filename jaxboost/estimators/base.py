@@ -123,7 +123,7 @@ class Booster(BaseEstimator):
         check_is_fitted(self)
         if not is_traced(X):
             table, width = open_table(X), self.n_features_in_
-            if table.n_columns != width and not (table.names and self.model_.binner.names):
+            if table.n_columns != width and not (table.keys and self.model_.binner.keys):
                 name = type(self).__name__
                 raise ValueError(
                     f"X has {table.n_columns} features, but {name} is expecting {width} features as input."

@@ -53,7 +53,9 @@ def test_integers_and_times_beyond_float64_stay_apart():
     assert bins([2**62 + 2, -(2**62), 2**62 + 1, 2**62]) == [4, 1, 3, 2]
     assert bins(np.array([2**64 - 1, 0, 2**64 - 2], np.uint64)) == [3, 1, 2]
     assert bins(pd.array([2**62 + 1, None, 2**62], "Int64"), [2.0**63, np.nan, 0.5]) == [2, 0, 1]
-    assert bins(np.datetime64("2024-01-01", "ns") + np.array([2, 0, 1]), np.array(["9000", "1000"], "M8[s]")) == [3, 1]
+    assert bins(
+        np.datetime64("2024-01-01", "ns") + np.array([2, 0, 1], "m8[ns]"), np.array(["9000", "1000"], "M8[s]")
+    ) == [3, 1]
 
 
 def test_times_are_compared_as_instants():

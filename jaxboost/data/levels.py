@@ -1,0 +1,138 @@
+"""Finding a category's known level for a value that may have been typed, or read from a file, in another way."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from jaxboost.data.columns import Level
+from jaxboost.data.messages import warn
+
+UNSEEN = -1
+_TRUTH = {"false": 0, "true": 1}
+
+
+def fold(text: str) -> str:
+    """Text without its case, its outer spaces, or its way of storing accents."""
+    return unicodedata.normalize("NFC", text).strip().casefold()
+
+
+def with_whole_ends(text: str) -> str:
+    """An interval such as "(0.0, 1.0]" as "(0, 1]". pandas gives either, depending on whether values are missing."""
+    return re.sub(r"^([(\[]-?\d+)\.0(, -?\d+)\.0([)\]])$", r"\1\2\3", text)
+
+
+class LevelFinder:
+    """A value is the level that it equals, or else the only one that differs from it just in spelling.
+
+    Spelling is what `fold` removes, and whether a number or a boolean is held as text.
+    """
+
+    def __init__(self, levels: Sequence[Level]) -> None:
+        self._positions = {level: position for position, level in enumerate(levels)}
+        self._alike: dict[Level, list[int]] = collections.defaultdict(list)
+        self._read_as: dict[float, list[str]] = collections.defaultdict(list)
+        self._n_texts = self._n_numbers = 0
+        for position, level in enumerate(levels):
+            self._alike[_key(level)].append(position)
+            if isinstance(level, str):
+                self._n_texts += 1
+                if (number := _as_a_reader_would(level)) is not None:
+                    self._read_as[number].append(level)
+            elif level is not None:
+                self._n_numbers += 1
+
+    def find(self, value: Level) -> int:
+        """The level's position, or `UNSEEN`."""
+        return self._positions[value] if value in self._positions else self.find_alike(value)
+
+    def find_alike(self, value: Level) -> int:
+        """The position of the only level that is `value` but for its spelling, or `UNSEEN`."""
+        alike = self._alike.get(_key(value), [])
+        if not alike and isinstance(value, bool):
+            alike = self._alike.get(int(value), [])
+        return alike[0] if len(alike) == 1 else UNSEEN
+
+    def check_types(self, values: Sequence[Level]) -> None:
+        """Refuse values whose change of type has lost which level they are."""
+        for value in values:
+            if value is None or value in self._positions:
+                continue
+            if isinstance(value, str):
+                self._check_text(value)
+            else:
+                self._check_number(value)
+
+    def _check_text(self, text: str) -> None:
+        if self._n_texts or not self._n_numbers or not text.strip():
+            return
+        if isinstance(_key(text), str) and self.find_alike(text) == UNSEEN:
+            raise ValueError(_change_of_type(text))
+
+    def _check_number(self, number: float) -> None:
+        sources = self._read_as.get(number, [])
+        found = self.find_alike(number) != UNSEEN
+        if len(sources) > 1 or (sources and not found):
+            spellings = " or ".join(map(repr, sources[:3]))
+            raise ValueError(f"{_change_of_type(number)} That may be {spellings} after a reader guessed its type.")
+        mostly_words = 2 * len(self._read_as) < self._n_texts and not self._n_numbers
+        if mostly_words and not found:
+            raise ValueError(_change_of_type(number))
+
+
+class LegacyLevelFinder:
+    """The matching of a model from a version 1 file, which must keep its predictions: only 7 and "7" are alike."""
+
+    def __init__(self, levels: Sequence[Level]) -> None:
+        self._levels = [level for level in levels if level is not None]
+        exact = {level: position for position, level in enumerate(levels)}
+        self._positions = {_other_type(level): exact[level] for level in self._levels} | exact
+
+    def find(self, value: Level) -> int:
+        """The level's position, or `UNSEEN`."""
+        if isinstance(value, int) and value not in self._positions and value.bit_length() <= 64:
+            value = float(value)  # long decimals were read as floats
+        return self._positions.get(value, UNSEEN)
+
+    def check_types(self, values: Sequence[Level]) -> None:
+        """Refuse unknown values of the other type, unless all the text is the plain spelling of numbers."""
+        were_text = {isinstance(level, str) for level in self._levels}
+        unknown = [value for value in values if value is not None and self.find(value) == UNSEEN]
+        changed = [value for value in unknown if were_text == {not isinstance(value, str)}]
+        texts = self._levels if were_text == {True} else values
+        if not changed or all(_other_type(text) != text for text in texts if isinstance(text, str)):
+            return
+        if refused := next(filter(None, changed), None):
+            raise ValueError(_change_of_type(refused))
+        warn(f"A column of X holds {changed[0]!r}, which is taken as an unseen level. {_change_of_type(changed[0])}")
+
+
+def _change_of_type(value: Level) -> str:
+    then, now = ("numbers", "text") if isinstance(value, str) else ("text", "numbers")
+    return f"Its categories were {then} when the model was fitted, but now are {now} ({value!r}). Read it as {then}."
+
+
+def _key(level: Level) -> Level:
+    """What all spellings of a level have in common."""
+    if isinstance(level, str | bool):
+        return _other_type(with_whole_ends(fold(str(level))))
+    return level
+
+
+def _other_type(level: Level) -> Level:
+    """A number as text, or text as the number that prints as it. Other text is unchanged."""
+    if not isinstance(level, str):
+        return str(int(level) if isinstance(level, float) and level.is_integer() else level)
+    if re.fullmatch(r"0|-?[1-9]\d{0,18}", level):
+        return int(level)
+    return float(level) if re.fullmatch(r"-?\d+\.\d+", level) and str(float(level)) == level else level
+
+
+def _as_a_reader_would(text: str) -> float | None:
+    """The number that a reader of files which guesses types could make of `text`."""
+    for convert in (int, float):
+        try:
+            return convert(text)
+        except ValueError:
+            continue
+    return _TRUTH.get(fold(text))
