@@ -13,8 +13,8 @@ _TRUTH = {"false": 0, "true": 1}
 
 
 def fold(text: str) -> str:
-    """Text without its case, its outer spaces, or its way of storing accents."""
-    return unicodedata.normalize("NFC", text).strip().casefold()
+    """Text without its case, outer spaces, kinds of inner space, or Unicode's variants of a character."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def with_whole_ends(text: str) -> str:
@@ -48,6 +48,8 @@ class LevelFinder:
 
     def find_alike(self, value: Level) -> int:
         """The position of the only level that is `value` but for its spelling, or `UNSEEN`."""
+        if not (self._n_texts or self._n_numbers):  # spares a column of identifiers the folding of every row
+            return UNSEEN
         alike = self._alike.get(_key(value), [])
         if not alike and isinstance(value, bool):
             alike = self._alike.get(int(value), [])

@@ -143,6 +143,8 @@ def _is_date(text: str) -> bool:
         return 1 <= len(fields) <= 2
     if years:  # with a day, month, week or quarter, and perhaps a time that has no colons
         return bool(small) and 1 <= int(small[0]) <= 53 and all(int(field) < 60 for field in small)
+    if month_and_year := re.fullmatch(r"(\d\d?)/\d\d", rest):
+        return 1 <= int(month_and_year[1]) <= 12
     if named := re.fullmatch(r"(\d\d?)\W*[^\W\d_]{3,}\W*\d\d", rest):
         return 1 <= int(named[1]) <= 31
     if numbered := re.fullmatch(r"(\d\d?)(\W)(\d\d?)\2(\d\d)", rest):

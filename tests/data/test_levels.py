@@ -39,6 +39,11 @@ def test_case_and_outer_spaces_do_not_matter_if_one_level_fits(make):
     binner = binner_of(["Ayr", "Évry ", "Straße", "ab", "AB", "St Ives"])
     given = [" AYR\t", unicodedata.normalize("NFD", "évry\u00a0"), "STRASSE", "ab", "AB", "Ab", "StIves"]
     assert found(binner, make({"c": given})) == ["Ayr", "Évry ", "Straße", "ab", "AB", "unseen", "unseen"]
+    assert found(binner, make({"c": ["St\u00a0Ives", "st\n ives", "\uff21yr", "Evry"]})) == [
+        *2 * ["St Ives"],
+        "Ayr",
+        "unseen",
+    ]
 
 
 @pytest.mark.parametrize("read", READERS)

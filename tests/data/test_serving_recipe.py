@@ -50,7 +50,7 @@ def test_columns_backed_by_arrow(check):
 
 def test_unseen_and_respelt_levels(check):
     model = random_model(pd.DataFrame({"c": ["Évry", "ab", "AB", "7"], "code": pd.Categorical([1, 5, 5, 9])}))
-    X = pd.DataFrame({"c": [" E\u0301VRY", "Ab", "AB", "7 ", "new", None], "code": [9, 2, np.nan, 1, 5, 5]})
+    X = pd.DataFrame({"c": [" E\u0301VRY", "Ab", "AB", "\uff17 ", "new", None], "code": [9, 2, np.nan, 1, 5, 5]})
     check(model, X)
     assert (model.encode(X).values[:, 0] >= 0).tolist() == [True, False, True, True, False, False]
 

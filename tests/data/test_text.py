@@ -1,6 +1,9 @@
 """Text that stands for amounts or dates is refused, names are left out with a warning, and categories are kept."""
 
+import contextlib
 import datetime
+import pickle
+import types
 import uuid
 import warnings
 
@@ -13,6 +16,8 @@ import pytest
 import jaxboost as jb
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import open_table
+from jaxboost.data.parts import Part, Values
+from jaxboost.data.survey import survey
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -55,7 +60,18 @@ DATES = {
     **{
         spelling: lambda time, spelling=spelling: time.strftime(spelling)
         for spelling in [
-            *("%d %b %Y", "%m/%d/%y", "%y-%m-%d", "%d.%m.%Y", "%B %d, %Y", "%d-%b-%y", "%d%b%Y", "%b %d", "%Y%m%d"),
+            *(
+                "%d %b %Y",
+                "%m/%d/%y",
+                "%y-%m-%d",
+                "%d.%m.%Y",
+                "%B %d, %Y",
+                "%d-%b-%y",
+                "%d%b%Y",
+                "%b %d",
+                "%m/%y",
+                "%Y%m%d",
+            ),
             *("%Y-%m-%dT%H:%M:%S.%f+01:00", "%a, %d %b %Y %H:%M:%S GMT", "%I:%M %p", "%Y%m%dT%H%M%SZ", "%G-W%V-%u"),
         ]
     },
@@ -182,6 +198,32 @@ def test_any_table_is_judged_whole_and_warns_once(kind, batched):
         assert not binner.transform(TABLES[kind]([1, 2])).any()
     assert [(each.filename, "left out" in str(each.message)) for each in caught] == [(__file__, True)]
     assert len(dataset(2 * CATEGORIES["terms"] + identifiers("name", 12)).binner.features[0].levels) == 31
+
+
+def surveyed(*shares):
+    """The binner that the last of several processes learns, each holding one share of a column."""
+    sent = []
+
+    def share(value):
+        sent.append(pickle.loads(pickle.dumps(value)))
+        if len(sent) < len(shares):
+            raise InterruptedError  # it would wait here for the others
+        return sent
+
+    for rank, values in enumerate(shares):
+        part = Part(lambda values=values: [open_table(pd.DataFrame({"c": values}))], tuple(map(len, shares)), Values())
+        processes = types.SimpleNamespace(rank=rank, share=share, together=contextlib.nullcontext)
+        with contextlib.suppress(InterruptedError):
+            return survey(part, processes, None, 255, ())
+
+
+def test_the_rows_of_all_processes_are_judged_together():
+    names = identifiers("name", 30)
+    assert set(surveyed(names, names).features[0].levels) == set(names)
+    with pytest.warns(UserWarning, match="left out"):
+        assert not surveyed(names[:10], names[10:20], names[20:]).features[0].levels
+    with pytest.raises(ValueError, match=r"Column 'c' .* look like amounts"):
+        surveyed(amounts("unit", 9), amounts("unit", 10))
 
 
 def test_one_warning_names_all_the_columns():
