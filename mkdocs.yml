@@ -32,6 +32,10 @@ nav:
       - The model file: model-format.md
       - Architecture: architecture.md
 
+exclude_docs: |
+  *.py
+  __pycache__/
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -53,6 +57,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
+            extensions: [docs/runtime_signatures.py]
             filters: ["!^_", "^__call__$", "!^tree_(un)?flatten"]
             heading_level: 3
             members_order: source

@@ -40,7 +40,8 @@ class Booster(BaseEstimator):
             raise TypeError(f"{min(misplaced)!r} is an argument of the estimator's fit, not of its constructor.")
         refuse_unknown(settings, [*inspect.signature(type(self)).parameters, *PARAMETERS, *for_fit])
         self.loss = loss
-        vars(self).update(_DEFAULTS | settings)
+        for name, value in (_DEFAULTS | settings).items():
+            setattr(self, name, value)
 
     @passes_on(fit, _OPTIONS)
     def fit(
@@ -68,9 +69,9 @@ class Booster(BaseEstimator):
             offset_val: Its offsets.
             group_val: Its group labels.
         """
+        if options.get("folds") is None:  # the default that the signature shows, which leaves the constructor's
+            options.pop("folds", None)
         arguments = {name: getattr(self, name) for name in ("loss", *PARAMETERS)} | options
-        if arguments["folds"] is None:
-            arguments["folds"] = vars(self)["folds"]
         if isinstance(seed := arguments["random_state"], np.random.RandomState):
             arguments["random_state"] = seed.randint(2**31)
         validation = EvalSet(X_val, y_val, sample_weight_val, offset_val, group_val)
@@ -79,7 +80,7 @@ class Booster(BaseEstimator):
 
         model = self._fit(X, y, sample_weight, arguments)
         self.model_, self.n_features_in_, self.n_estimators_ = model, model.n_features, model.n_rounds
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if model.binner.names:
             self.feature_names_in_ = np.array(model.binner.names, object)
         return self

@@ -59,7 +59,9 @@ class Classifier(ClassifierMixin, Booster):
         else:
             classes, codes = Classes.fit(y, weight, keep_declared_order=n_outputs == 1)
             _refuse_unmatched(classes, earlier)
-        loss, n_outputs = _loss_for(classes, given, n_outputs or (earlier and earlier.n_outputs))
+        if earlier is not None:
+            n_outputs = n_outputs or earlier.n_outputs
+        loss, n_outputs = _loss_for(classes, given, n_outputs)
         by_class = classes.weights(arguments.pop("class_weight", self.class_weight), codes, weight)
 
         def weighed(codes: np.ndarray, weight: np.ndarray | None) -> np.ndarray | None:

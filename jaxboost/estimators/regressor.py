@@ -33,13 +33,14 @@ class Regressor(RegressorMixin, Booster):
         super().__init__(loss, settings)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, arguments: dict[str, Any]) -> Model:
-        loss = default_loss(arguments["loss"], arguments["init_model"])
-        shape = () if isinstance(y, dict | tuple) else y.shape if hasattr(y, "shape") else np.asarray(y).shape
-        if len(shape) == 2 and arguments["n_outputs"] is None and getattr(loss, "n_outputs", None) is None:
-            inherited = arguments["loss"] is None and arguments["init_model"] is not None
-            if not inherited:
-                loss, arguments["n_outputs"] = summed(loss), shape[1]
-        return fit(X, y, sample_weight=sample_weight, **arguments | {"loss": loss})
+        inherits_loss = arguments["loss"] is None and arguments["init_model"] is not None
+        loss = arguments["loss"] = default_loss(arguments["loss"], arguments["init_model"])
+        outputs_are_known = inherits_loss or arguments["n_outputs"] or getattr(loss, "n_outputs", None)
+        if not outputs_are_known and not isinstance(y, dict | tuple):
+            shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+            if len(shape) == 2:
+                arguments.update(loss=summed(loss), n_outputs=shape[1])
+        return fit(X, y, sample_weight=sample_weight, **arguments)
 
     def predict(self, X: Any, offset: Any = None) -> Any:
         """The scores, through the loss's inverse link."""

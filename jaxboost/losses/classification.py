@@ -243,8 +243,8 @@ class Ordinal(Loss):
         vars(self).update(n_classes=len(self.spacing) + 1, spacing=jnp.asarray(self.spacing, float))
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        if np.ndim(spacing := changes.get("spacing")) == 1:
-            return {"n_classes": np.shape(spacing)[0] + 1}
+        if "spacing" in changes and np.ndim(changes["spacing"]) == 1:
+            return {"n_classes": len(changes["spacing"]) + 1}
         return {"spacing": None} if changes.get("n_classes", self.n_classes) != self.n_classes else {}
 
     @property
