@@ -146,11 +146,12 @@ def refuse_oversized_trees(X: Any, sample_weight: Any, config: Config, init_mode
     """Apply the limit on leaves times columns before the work of binning, which can only add columns."""
     if isinstance(X, Dataset):
         return
-    if len(getattr(X, "shape", ())) == 2:
-        n_rows, n_columns = X.shape
-    else:
-        table = open_table(X)
-        n_rows, n_columns = table.n_rows, table.n_columns
+    match getattr(X, "shape", None):  # opening a sparse matrix would copy it
+        case (int(n_rows), int(n_columns)):
+            pass
+        case _:
+            table = open_table(X)
+            n_rows, n_columns = table.n_rows, table.n_columns
     if init_model is not None:
         n_columns = len(init_model.binner.source)
     n_cells = n_rows * n_columns
