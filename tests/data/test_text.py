@@ -69,7 +69,6 @@ DATES = {
                 "%d-%b-%y",
                 "%d%b%Y",
                 "%b %d",
-                "%m/%y",
                 "%Y%m%d",
             ),
             *("%Y-%m-%dT%H:%M:%S.%f+01:00", "%a, %d %b %Y %H:%M:%S GMT", "%I:%M %p", "%Y%m%dT%H%M%SZ", "%G-W%V-%u"),
@@ -146,6 +145,13 @@ def test_dates_are_refused(name):
         times = [datetime.datetime(2005, 1, 1) + datetime.timedelta(minutes=each) for each in minutes]
         with pytest.raises(ValueError, match=r"Column 'c' .* look like dates.* Parse it.* categorical_features"):
             feature_of(list(map(DATES[name], times)))
+
+
+def test_months_are_refused_if_each_occurs_once():
+    months = list(pd.period_range("1986-01", periods=60, freq="M").strftime("%m/%y"))
+    with pytest.raises(ValueError, match="look like dates"):
+        feature_of(months)
+    assert len(feature_of(2 * months).levels) == 60
 
 
 @pytest.mark.parametrize("name", IDENTIFIERS)
