@@ -158,7 +158,7 @@ def refuse_oversized_trees(X: Any, sample_weight: Any, config: Config, init_mode
     if not limits.MAX_HISTOGRAM_CELLS < n_cells <= limits.MAX_CELLS:
         return  # a tree has no more leaves than rows, and Dataset refuses what has too many cells
     if (weight := read_weight(sample_weight, n_rows)) is not None:
-        n_rows = np.count_nonzero(weight)
+        n_rows = int(np.count_nonzero(weight))
     config = defaults.complete(config, n_rows, n_columns, config.n_outputs or 1)
     limits.leaves_in_a_tree(config.max_leaves, config.max_depth, n_rows, n_columns)  # type: ignore[arg-type]
 
