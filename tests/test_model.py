@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table
+from tests import links
+from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table, with_domain
 
 NUMBERS = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32)
 
@@ -101,6 +102,26 @@ def test_common_links_match_jax_far_into_the_tails(link):
     with jax.enable_x64():
         expected = np.asarray(link(raw.copy()))
     np.testing.assert_allclose(random_model(NUMBERS, 3, loss=Linked(link)).apply_link(raw), expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("link", [None, lambda raw: (raw > 0) * raw * np.float32(2), links.needs_xla])
+def test_strict_promotion_changes_nothing(link, x64):
+    model = with_domain(random_model(table(False), 3, 3, directed=True, loss=link and Linked(link)))
+    model = model.replace(values=model.values.astype(np.float32), bounds=np.array([[0, 0, 3], [9, 4, 6]], np.float32))
+    rows, offset = model.encode(odd_rows(table(False))), np.arange(120)
+
+    def predictions(model, rows, offset):
+        return model.predict(rows, offset=offset), model.predict_raw(rows, smooth=0.1), model.apply(rows), model.start
+
+    def results(model):
+        inspected = model.explain(rows).values, model.partial_dependence(0, rows, link=True, resolution=2).values
+        return *predictions(model, rows, offset), *inspected
+
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        found, traced = results(model.replace()), jax.eval_shape(predictions, model, rows, offset)
+    np.testing.assert_equal(found, results(model))
+    assert [each.shape for each in traced] == [each.shape for each in found[:4]]
 
 
 def test_new_numbers_of_rows_compile_nothing(caplog):

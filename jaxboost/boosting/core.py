@@ -18,6 +18,7 @@ from jaxboost.boosting.constraints import Constraints
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.plan import Plan, make_plan
 from jaxboost.boosting.rounds import Carry, Problem, Report
+from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.tracing import run
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
 from jaxboost.loss import Loss, as_loss, loss_name
@@ -151,6 +152,7 @@ def precision_of(data: Dataset) -> Iterator[None]:
     """A scope in which JAX computes in the data's precision, and on its devices whatever mesh the caller has set."""
     if not isinstance(data, Dataset):
         raise TypeError(_WRONG_ARGUMENTS)
+    refuse_if_forked("Training")
     widen = data.layout.dtype == np.float64 and not jax.enable_x64.value
     if widen and is_traced(data):
         raise ValueError("This Dataset needs float64. Make the transformed call inside `with jax.enable_x64():`.")

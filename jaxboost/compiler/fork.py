@@ -1,10 +1,21 @@
 """XLA's threads do not survive a fork, so a child that gave them work would wait for ever."""
 
 import os
+import threading
 
 from jax._src import xla_bridge  # JAX has no public way to ask whether it has started, short of starting it
 
-_forked_from_jax = False
+
+def _has_only_python_threads() -> bool:
+    """Whether the system, if it tells, knows of no thread that Python did not start."""
+    try:
+        return len(os.listdir("/proc/self/task")) <= threading.active_count()
+    except OSError:
+        return False
+
+
+# A fork before this import was not seen, but it shows: JAX has started, and has none of its threads.
+_forked_from_jax = bool(xla_bridge._backends) and _has_only_python_threads()
 
 
 def _note_fork() -> None:

@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from jaxboost import limits
+from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.data.batches import in_batches
 from jaxboost.data.binner import Binner
 from jaxboost.data.parts import EvalSet, Part, Source, Values, eval_sets, from_all, in_memory, read_parts
@@ -251,6 +252,7 @@ class _Recipe:
     batched: bool
 
     def build(self, read_training_rows: Callable[[], Source], eval_set: Any) -> tuple[Rows, Layout]:
+        refuse_if_forked("Training")
         processes, mesh = Processes.of(self.mesh), self.mesh
         with processes.together():
             self._check()

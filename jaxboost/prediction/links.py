@@ -1,52 +1,65 @@
-"""Applying an inverse link to concrete scores: in float64, quickly for one row, and compiling at most once."""
+"""Applying an inverse link to concrete scores, in float64.
+
+Its trace runs in NumPy, since one call into JAX takes longer than predicting a row, and hangs in a forked child. A
+link with an operation that NumPy lacks is compiled, once for any number of rows.
+"""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxboost.compiler.tracing import Traced, compiled, trace
+from jaxboost.compiler.fork import refuse_if_forked
+from jaxboost.compiler.scopes import standard_promotion
+from jaxboost.prediction.numpy_trace import NumpyTrace, Untranslatable
 
-Link = Callable[[Any], Any]
+Link = Callable[[Any], Any]  # from scores, any pytree of arrays
 
-_SCORES_AT_ONCE = 2048
-
-
-def _sigmoid(raw: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-raw))
-
-
-def _softmax(raw: np.ndarray) -> np.ndarray:
-    odds = np.exp(raw - raw.max(1, keepdims=True))
-    return odds / odds.sum(1, keepdims=True)
+_SCORES_AT_ONCE_IN_NUMPY = 2**15  # keeps a link's intermediate arrays in the processor's cache
+_SCORES_AT_ONCE_IN_XLA = 2048
 
 
-# One call into JAX takes longer than predicting a row, so a link whose trace is one of these runs in NumPy.
-_TWINS: dict[Link, Link] = {jax.nn.sigmoid: _sigmoid, jnp.exp: np.exp, jax.nn.softmax: _softmax}
+def trace_link(link: Link, shape: tuple[int, ...]) -> tuple[ClosedJaxpr, Any]:
+    """The trace of `link` for float64 scores of this shape, and the shapes of what it returns."""
+    with jax.enable_x64(), jax.core.eval_context(), standard_promotion():
+        # JAX keeps the trace of a function that it has seen, and would miss a change to a global that it reads.
+        traced = jax.jit(lambda raw: link(raw)).trace(jax.ShapeDtypeStruct(shape, np.float64))
+        return traced.lojax.jaxpr, traced.out_info  # the low-level form spells out einsum, searchsorted and the like
 
 
 def on_host(link: Link, n_outputs: int) -> Link:
     """From a `link` on one row's scores, a function of any number of rows that gives NumPy arrays."""
-    row = np.zeros(n_outputs if n_outputs > 1 else ())
-    with jax.enable_x64(), jax.core.eval_context():
-        traced = trace(link, row)
-        for known, twin in _TWINS.items():
-            if (row.ndim or twin is not _softmax) and trace(known, row).code == traced.code:
-                return np.errstate(all="ignore")(twin)
-    block = np.zeros((max(_SCORES_AT_ONCE // n_outputs, 16), *row.shape))
-    return functools.partial(_in_blocks, functools.partial(compiled(_map_rows, traced, block), traced), len(block))
+    closed, returned = trace_link(link, (n_outputs,) if n_outputs > 1 else ())
+    try:
+        with np.errstate(all="ignore"):
+            size = max(_SCORES_AT_ONCE_IN_NUMPY // n_outputs, 16)
+            on_block = functools.partial(_in_numpy, NumpyTrace(closed))
+    except Untranslatable as error:
+        size = max(_SCORES_AT_ONCE_IN_XLA // n_outputs, 16)
+        on_block = functools.partial(_in_xla, jax.jit(jax.vmap(jaxpr_as_fun(closed))), size, str(error))
+    structure, row_shape = jax.tree.structure(returned), closed.in_avals[0].shape
+
+    def on_rows(raw: np.ndarray) -> Any:
+        if raw.ndim == 0 or raw.shape[1:] != row_shape:
+            wanted = f"(rows, {n_outputs})" if row_shape else "(rows,)"
+            raise ValueError(f"The scores have shape {raw.shape}, but this model's have {wanted}.")
+        blocks = [on_block(raw[first : first + size]) for first in range(0, max(len(raw), 1), size)]
+        return structure.unflatten([np.concatenate(pieces) for pieces in zip(*blocks, strict=True)])
+
+    return on_rows
 
 
-def _map_rows(link: Traced, raw: jax.Array) -> Any:
-    return jax.vmap(link)(raw)
+@np.errstate(all="ignore")
+def _in_numpy(link: NumpyTrace, raw: np.ndarray) -> list[np.ndarray]:
+    return [result if len(result) == len(raw) else result.repeat(len(raw), 0) for result in link(raw)]
 
 
-def _in_blocks(link: Link, size: int, raw: np.ndarray) -> Any:
-    padded = np.zeros((-(-max(len(raw), 1) // size), size, *raw.shape[1:]))
-    padded.reshape(-1, *raw.shape[1:])[: len(raw)] = raw
-    with jax.enable_x64(), jax.core.eval_context():
-        blocks = [link(block) for block in padded]
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[: len(raw)].copy(), *blocks)
+def _in_xla(link: Link, size: int, operation: str, raw: np.ndarray) -> list[np.ndarray]:
+    refuse_if_forked(f"An inverse link that uses {operation!r}")
+    padded = np.zeros((size, *raw.shape[1:]))
+    padded[: len(raw)] = raw
+    with jax.enable_x64(), jax.core.eval_context(), standard_promotion():
+        return [np.asarray(result)[: len(raw)] for result in link(padded)]

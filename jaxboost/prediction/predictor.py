@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.scopes import standard_promotion, unshared
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner, Encoded
@@ -19,7 +20,7 @@ from jaxboost.kernels.interface import Structure
 from jaxboost.loss import Loss, loss_name, overrides
 from jaxboost.prediction import links, smoothing
 from jaxboost.prediction.detached_loss import DetachedLoss
-from jaxboost.trees.forest import AnyArray, Forest
+from jaxboost.trees.forest import AnyArray, Forest, on_host_if_concrete
 from jaxboost.trees.nodes import Nodes
 
 LINKS: dict[str, links.Link] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
@@ -144,7 +145,7 @@ class Predictor:
         """The model as it was after `n_rounds` rounds. The loss keeps its final fitted values."""
         if not 0 <= n_rounds <= self.n_rounds:
             raise ValueError(f"n_rounds must be from 0 to {self.n_rounds}, not {n_rounds}.")
-        history = jax.tree.map(lambda curve: curve[:n_rounds], self.history)
+        history = jax.tree.map(lambda curve: on_host_if_concrete(curve)[:n_rounds], self.history)
         return self.replace(forest=self.forest.rounds(slice(n_rounds)), history=history)
 
     def replace(self, **changes: Any) -> Self:
@@ -195,7 +196,8 @@ class Predictor:
 
     def _within_bounds(self, raw: Any) -> Any:
         assert self.bounds is not None
-        low, high = unshared(self.bounds[:, 0] if self.n_outputs == 1 else self.bounds)
+        bounds = unshared(on_host_if_concrete(self.bounds))
+        low, high = bounds[:, 0] if self.n_outputs == 1 else bounds
         xp = jnp if is_traced((raw, low)) else np
         with standard_promotion():
             return xp.clip(raw, low, high)
@@ -208,6 +210,7 @@ class Predictor:
     @standard_promotion()
     def _smooth_sums(self, X: Any, width: Any) -> AnyArray:
         smoothing.check_width(width)
+        refuse_if_forked("Smooth prediction")
         X = X if is_traced(X) else self.encode(X)
         if self.forest.is_traced or is_traced((X, width)):
             matrix = encoding.float_matrix(self.binner, X, jnp)

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.scopes import unshared
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner
@@ -106,7 +105,6 @@ def smooth_sums(binner: Binner, forest: Forest, matrix: Array, width: Array) -> 
 
 def host_smooth_sums(binner: Binner, forest: Forest, matrix: np.ndarray, width: float) -> np.ndarray:
     """`smooth_sums` in float64, in blocks of one size, so that no new number of rows compiles."""
-    refuse_if_forked("Smooth prediction")
     forest.validate(len(binner.source))
     padded = np.pad(matrix.astype(np.float64), ((0, -len(matrix) % _ROWS_AT_ONCE), (0, 0)))
     out = np.empty((forest.n_outputs, len(padded)))

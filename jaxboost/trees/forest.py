@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboost import limits
+from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.scopes import standard_promotion, unshared
 from jaxboost.data.dataset import is_traced
 from jaxboost.kernels import host, routing
@@ -80,6 +81,7 @@ class Forest:
     def sums(self, bins: AnyArray) -> AnyArray:
         """The start plus each row's leaf values, (K, rows): the scores before the link into the domain."""
         if self.is_traced or isinstance(bins, jax.core.Tracer):
+            refuse_if_forked("Prediction under jit, vmap or grad")
             with standard_promotion():
                 forest = unshared(self).expanded()
                 return routing.sum_trees(bins, *forest.trees[:3], forest.values) + forest.start[:, None]
@@ -91,6 +93,7 @@ class Forest:
     def leaves(self, bins: AnyArray) -> AnyArray:
         """Each row's leaf in each tree, (R, T, rows)."""
         if self.is_traced or isinstance(bins, jax.core.Tracer):
+            refuse_if_forked("Prediction under jit, vmap or grad")
             with standard_promotion():
                 return routing.find_leaves(bins, *self.trees[:3])
         self.validate(bins.shape[1])
@@ -102,7 +105,8 @@ class Forest:
         if self.domain is None:
             return sums
         if is_traced((self.domain, sums)):
-            return into_domain(unshared(self.domain), unshared(sums))
+            with standard_promotion():
+                return into_domain(unshared(self.domain), unshared(sums))
         return into_domain(np.asarray(self.domain), np.asarray(sums))
 
     @property
@@ -128,7 +132,7 @@ class Forest:
     def rounds(self, chosen: slice) -> "Forest":
         """Some of the rounds, with the same start and domain."""
         by_round = self.trees, self.values, self.directions, self.weight
-        trees, values, directions, weight = jax.tree.map(lambda a: _on_host_if_concrete(a)[chosen], by_round)
+        trees, values, directions, weight = jax.tree.map(lambda a: on_host_if_concrete(a)[chosen], by_round)
         return self.replace(trees=trees, values=values, directions=directions, weight=weight)
 
     def expanded(self) -> "Forest":
@@ -220,8 +224,8 @@ class Forest:
         )
 
 
-def _on_host_if_concrete(array: AnyArray) -> AnyArray:
-    """Slicing a JAX array compiles a program for each size. Slicing its NumPy view does not."""
+def on_host_if_concrete(array: AnyArray) -> AnyArray:
+    """The array as NumPy's, unless it is traced. Slicing a JAX array would compile a program for each size."""
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
