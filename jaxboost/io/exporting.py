@@ -1,16 +1,16 @@
 """What the exporters share: exact thresholds, the inverse link, and a record of how rows are to be encoded."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxboost.data import encoding
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.splits import Splits
 from jaxboost.loss import overrides
 from jaxboost.prediction.detached_loss import DetachedLoss
+from jaxboost.prediction.links import Link
 from jaxboost.prediction.predictor import Predictor
 
 WITHOUT_LINK = "Pass link=False to export the raw scores, and apply the link where you serve them."
@@ -24,7 +24,7 @@ class Export:
         value, start: The forest's, in that type.
     """
 
-    def __init__(self, model: Predictor, dtype: Any) -> None:
+    def __init__(self, model: Predictor, dtype: DTypeLike) -> None:
         if dtype not in ("float32", "float64") and np.dtype(dtype) not in (np.float32, np.float64):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}.')
         self.model, self.dtype, self.nodes, self.splits = model, np.dtype(dtype), model.nodes, Splits.of(model)
@@ -45,7 +45,7 @@ class Export:
         codes = self._codes[self.splits.feature[node]][self.splits.positions(node)]
         return np.sort(codes[~np.isnan(codes)]).astype(np.int64)
 
-    def inverse_link(self) -> Callable[[Any], Any] | None:
+    def inverse_link(self) -> Link | None:
         """The model's inverse link, which a loaded model may have lost."""
         model = self.model
         if model.link is None and isinstance(model.loss, DetachedLoss) and overrides(model.loss, "predict"):

@@ -1,10 +1,12 @@
-"""Export to Treelite, which its own predictor, TL2cgen and FIL run."""
+"""Export to Treelite, which its own predictor runs and TL2cgen compiles."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+import treelite
+from numpy.typing import DTypeLike
 from scipy import special
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
@@ -22,14 +24,16 @@ _POSTPROCESSORS: list[tuple[PostProcessorFunc, Callable[[np.ndarray], np.ndarray
     (PostProcessorFunc("logarithm_one_plus_exp"), lambda raw: np.logaddexp(raw, 0)),
     (PostProcessorFunc("hinge"), lambda raw: np.where(raw > 0, 1.0, 0.0)),
 ]
+# No inequality with a finite number holds for both infinities, so a split on missingness is an equality with this.
+_NO_VALUE = -2.718281828459045e38
 _N_PROBES = 2048
 _FURTHEST = 700  # a little further, exp overflows, and the link into a domain levels off
 
 
-def to_treelite(model: Predictor, dtype: Any, link: bool) -> Any:
+def to_treelite(model: Predictor, dtype: DTypeLike, link: bool) -> treelite.Model:
     """See `Model.to_treelite`."""
     export = Export(model, dtype)
-    nodes, splits, n_outputs = export.nodes, export.splits, model.n_outputs
+    nodes, n_outputs = export.nodes, model.n_outputs
     postprocessor = _postprocessor(export, link)
     shared = nodes.outputs_per_tree > 1
     own = [-1] * nodes.n_trees if shared else nodes.first_output[nodes.roots[:-1]].tolist()
@@ -54,18 +58,7 @@ def to_treelite(model: Predictor, dtype: Any, link: bool) -> Any:
         for node in range(root, end):
             builder.start_node(node - root)
             if nodes.is_split[node]:
-                feature = int(splits.feature[node])
-                links = {
-                    "default_left": bool(splits.missing_passes[node]),
-                    "left_child_key": int(splits.yes[node]) - root,
-                    "right_child_key": int(splits.no[node]) - root,
-                }
-                if splits.categorical[node]:
-                    codes = export.codes(node).tolist()
-                    builder.categorical_test(feature, category_list=codes, category_list_right_child=False, **links)
-                else:
-                    builder.numerical_test(feature, float(export.threshold[node]), opname="<=", **links)
-                builder.gain(float(nodes.gain[node]))
+                _add_split(builder, export, node, root)
             else:
                 builder.leaf(export.value[node].tolist() if shared else float(export.value[node, 0]))
             builder.data_count(int(nodes.count[node]))
@@ -74,6 +67,27 @@ def to_treelite(model: Predictor, dtype: Any, link: bool) -> Any:
             builder.end_node()
         builder.end_tree()
     return builder.commit()
+
+
+def _add_split(builder: ModelBuilder, export: Export, node: int, root: int) -> None:
+    """Treelite writes broken JSON for an infinite threshold, and TL2cgen misreads an empty set, so neither is used."""
+    splits, threshold = export.splits, float(export.threshold[node])
+    feature, categorical = int(splits.feature[node]), splits.categorical[node]
+    codes = export.codes(node).tolist() if categorical else []
+    yes, no, missing_passes = int(splits.yes[node]) - root, int(splits.no[node]) - root, splits.missing_passes[node]
+    links = {"left_child_key": yes, "right_child_key": no, "default_left": bool(missing_passes)}
+    swapped = {"left_child_key": no, "right_child_key": yes, "default_left": not missing_passes}
+    if codes:
+        builder.categorical_test(feature, category_list=codes, category_list_right_child=False, **links)
+    elif categorical:  # no level passes
+        builder.numerical_test(feature, _NO_VALUE, opname="==", **links)
+    elif threshold == np.inf:  # every number passes
+        builder.numerical_test(feature, _NO_VALUE, opname="==", **swapped)
+    elif threshold == -np.inf:
+        builder.numerical_test(feature, float(np.finfo(export.dtype).min), opname="<", **links)
+    else:
+        builder.numerical_test(feature, threshold, opname="<=", **links)
+    builder.gain(float(np.nan_to_num(export.nodes.gain[node])))
 
 
 def _postprocessor(export: Export, link: bool) -> PostProcessorFunc:

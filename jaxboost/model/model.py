@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxboost.data.dataset import is_traced
 from jaxboost.inspection.dependence import PartialDependence, partial_dependence
@@ -97,7 +98,7 @@ class Model(Predictor):
         """One row for each node, in a "pandas", "polars" or "pyarrow" frame."""
         return trees_to_dataframe(self, backend)
 
-    def to_treelite(self, *, dtype: Any = "float64", link: bool = True) -> Any:
+    def to_treelite(self, *, dtype: DTypeLike = "float64", link: bool = True) -> Any:
         """The model as a `treelite.Model`, which takes rows as `encode` gives them.
 
         Args:
@@ -108,7 +109,7 @@ class Model(Predictor):
 
         return to_treelite(self, dtype, link)
 
-    def to_onnx(self, *, dtype: Any = "float64", link: bool = True, offset: bool = False) -> Any:
+    def to_onnx(self, *, dtype: DTypeLike = "float64", link: bool = True, offset: bool = False) -> Any:
         """The model as an `onnx.ModelProto`, from "X", rows as `encode` gives them, to "prediction" and "raw".
 
         Args:

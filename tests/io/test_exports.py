@@ -4,13 +4,14 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
+import onnx.reference
 import onnxruntime
 import pandas as pd
 import pytest
 import treelite
 
 import jaxboost as jb
+from tests import links
 from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table, with_domain
 
 
@@ -35,6 +36,8 @@ both = pytest.mark.parametrize("through", [through_treelite, through_onnx])
 dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 assert_close = functools.partial(np.testing.assert_allclose, strict=False)
 TOLERANCE = {np.float32: 2e-5, np.float64: 1e-12}
+# Older runtimes copy a subtree for each level in its split's set, so large sets would exhaust the memory.
+TAKES_LARGE_SETS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 23)
 NUMBERS = np.random.default_rng(0).normal(size=(200, 3))
 
 
@@ -43,6 +46,7 @@ NUMBERS = np.random.default_rng(0).normal(size=(200, 3))
 @pytest.mark.parametrize("kind", KINDS)
 def test_missing_infinite_and_unseen_values(through, dtype, kind):
     X = table(times=dtype is np.float64)
+    X = X if TAKES_LARGE_SETS else X.assign(town=X["town"].str[:6])
     model, rows = random_model(X, *KINDS[kind], n_rounds=12), pd.concat([odd_rows(X), X])
     assert_close(
         through(model, model.encode(rows).values.astype(dtype)), model.predict_raw(rows), atol=TOLERANCE[dtype]
@@ -64,14 +68,15 @@ def test_one_float_step_from_every_threshold(through, dtype):
 
 @both
 def test_integer_categories_go_in_as_they_are(through):
-    X = np.c_[NUMBERS[:, 0], np.resize([9, 2, 2, 500, np.nan], 200)]
-    model, rows = random_model(X, categorical=[1]), np.r_[X, [[0, 0], [0, 1], [0, -1], [0, 1e6]]]
+    X = np.c_[NUMBERS[:, 0], np.resize([9, 2, 0, 500, np.nan], 200)]
+    model, rows = random_model(X, categorical=[1]), np.r_[X, [[0, 3], [0, 1], [0, -1], [0, 1e6]]]
     assert_close(through(model, rows), model.predict_raw(rows), atol=1e-12)
     with pytest.warns(UserWarning, match="takes their codes"):
         through(random_model(X - 5, categorical=[1]), rows)
 
 
 @both
+@pytest.mark.skipif(not TAKES_LARGE_SETS, reason="needs ONNX Runtime 1.23")
 def test_deep_trees_of_large_sets(through):
     X = table()[["town"]]
     model = random_model(X, n_rounds=3, n_leaves=64)
@@ -125,7 +130,8 @@ def test_every_shipped_link(name):
     loss = loss.prepare(np.arange(4)) if name in ("Softmax", "Ordinal") else loss
     model = random_model(NUMBERS, getattr(loss, "n_outputs", None) or 1, n_rounds=2, loss=loss)
     expected = model.predict(NUMBERS)
-    assert_close(through_onnx(model, NUMBERS), expected, rtol=1e-9)
+    in_float32 = any(np.asarray(leaf).dtype == np.float32 for leaf in jax.tree.leaves(loss))
+    assert_close(through_onnx(model, NUMBERS), expected, rtol=1e-6 if in_float32 else 1e-9)
     try:
         assert_close(through_treelite(model, NUMBERS), expected, rtol=1e-6)
     except ValueError as error:
@@ -156,23 +162,9 @@ def test_treelite_refuses_other_domains():
             with_domain(random_model(NUMBERS), [[-1], [np.inf]]).to_treelite(link=link)
 
 
-def many_parts(raw):
-    a, b, c = raw
-    return {
-        "pair": (a, jax.nn.softplus(b) + 1e-3),
-        "stacked": jnp.stack([jnp.expm1(a * 1e-9), jnp.log1p(b**2 * 1e-9), 2.0, jnp.tanh(c) ** 3]) * 1e9,
-        "ordered": jnp.sort(raw)[::-1] + jnp.cumsum(jnp.abs(raw)) * c,
-        "ordinal": jnp.diff(jax.nn.sigmoid(jnp.array([-1.0, 0.5]) - a), prepend=0.0, append=1.0),
-        "mean": jax.nn.softmax(raw) @ jnp.arange(3.0) + jax.nn.logsumexp(raw[jnp.array([0, 2])]),
-        "clipped": jnp.where(raw > 0, jnp.clip(raw, 0.5, 1), jnp.sqrt(jnp.abs(raw[:, None] * raw[None]).mean(0))),
-        "label": jnp.argmax(raw),
-        "constant": jnp.ones(2),
-    }
-
-
 @dtypes
 def test_onnx_translates_a_link_of_many_parts(dtype):
-    model, rows = random_model(NUMBERS, 3, 3, loss=Linked(many_parts)), NUMBERS.astype(dtype)
+    model, rows = random_model(NUMBERS, 3, 3, loss=Linked(links.many_parts)), NUMBERS.astype(dtype)
     offset = np.resize([0.5, -1], (200, 3)).astype(dtype)
     found = run_onnx(model.to_onnx(dtype=dtype, offset=True), X=rows, offset=offset)
     expected = model.predict(rows, offset=offset)
@@ -181,6 +173,34 @@ def test_onnx_translates_a_link_of_many_parts(dtype):
     for name, values in expected.items():
         assert found[f"prediction_{name}"].shape == values.shape
         assert_close(found[f"prediction_{name}"], values, rtol=100 * TOLERANCE[dtype], atol=TOLERANCE[dtype])
+
+
+@dtypes
+@pytest.mark.parametrize("link", links.IN_ONNX[1:])
+def test_onnx_translates_booleans_integers_and_rounding(link, dtype):
+    model, rows = random_model(NUMBERS, 3, 3, loss=Linked(link)), NUMBERS.astype(dtype)
+    found = run_onnx(model.to_onnx(dtype=dtype), X=rows)
+    for index, values in enumerate(model.apply_link(found["raw"])):
+        assert_close(found[f"prediction_{index}"], values, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
+        assert values.dtype.kind == "f" or found[f"prediction_{index}"].dtype == values.dtype
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("n_rounds", [0, 4])
+def test_onnx_s_reference_evaluator_agrees(kind, n_rounds):
+    model, rows = random_model(table(), *KINDS[kind]).first_rounds(n_rounds), odd_rows(table())
+    model = model.replace(link="sigmoid")
+    found = onnx.reference.ReferenceEvaluator(model.to_onnx()).run(None, {"X": model.encode(rows).values})
+    assert_close(found, [model.predict(rows), model.predict_raw(rows)], atol=1e-12)
+
+
+@dtypes
+def test_treelite_s_json_has_no_infinite_thresholds(dtype):
+    X = np.random.default_rng(0).choice([-np.inf, np.finfo(dtype).min, 0, 1, np.inf, np.nan], (200, 2)).astype(dtype)
+    model = random_model(X, n_rounds=20)
+    assert "is not missing" in set(model.trees_to_dataframe()["condition"])
+    assert len(json.loads(model.to_treelite(dtype=dtype).dump_as_json())["trees"]) == 20
+    assert_close(through_treelite(model, X), model.predict_raw(X), atol=TOLERANCE[dtype])
 
 
 def test_links_that_cannot_be_expressed_are_refused():
