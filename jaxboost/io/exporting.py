@@ -27,7 +27,8 @@ class Export:
     def __init__(self, model: Predictor, dtype: DTypeLike) -> None:
         if dtype not in ("float32", "float64") and np.dtype(dtype) not in (np.float32, np.float64):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}.')
-        self.model, self.dtype, self.nodes, self.splits = model, np.dtype(dtype), model.nodes, Splits.of(model)
+        self.dtype: np.dtype = np.dtype(dtype)
+        self.model, self.nodes, self.splits = model, model.nodes, Splits.of(model)
         used = np.unique(self.splits.feature[self.nodes.is_split]).tolist()
         for index in used:
             _check_feature(model.binner.features[index], model.feature_names[index], self.dtype)

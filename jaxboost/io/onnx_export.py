@@ -38,7 +38,7 @@ def to_onnx(model: Predictor, dtype: DTypeLike, link: bool, offset: bool) -> onn
         results = graph.translate(export.inverse_link() or (lambda raw: raw), raw, row_shape, "prediction") | results
     for name, (value, _, _) in results.items():
         graph.nodes.append(helper.make_node("Identity", [value], [name]))
-    outputs = [graph.describe(name, *kind) for name, (_, *kind) in results.items()]
+    outputs = [graph.describe(name, shape, kind) for name, (_, shape, kind) in results.items()]
     proto = helper.make_model(
         helper.make_graph(graph.nodes, "jaxboost", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],

@@ -148,10 +148,10 @@ class Graph:
             if np.isin(picked, np.arange(size)).all():
                 return add("Gather", self.reshape(x, [size]), picked.astype(np.int64), axis=1)
         if name in ("concatenate", "stack"):
-            axis = settings.get("dimension", settings.get("axis"))
-            pieces = map(self._for_every_row, inputs, shapes)
+            axis = settings["axis" if name == "stack" else "dimension"]
+            pieces = list(map(self._for_every_row, inputs, shapes))
             if name == "stack":
-                pieces = (add("Unsqueeze", piece, [axis + 1]) for piece in pieces)  # type: ignore[assignment]
+                pieces = [add("Unsqueeze", piece, [axis + 1]) for piece in pieces]
             return add("Concat", *pieces, axis=axis + 1)
         return None
 
@@ -208,7 +208,7 @@ class Graph:
             return self._near_zero(name, x)
         return None
 
-    def _near_zero(self, name: str, x: str) -> str:
+    def _near_zero(self, name: str, x: Value) -> str:
         """ONNX has neither function. Kahan's correction keeps their precision where the plain form would lose it."""
         add = self.add
         u = add("Add", x, 1.0) if name == "log1p" else add("Exp", x)

@@ -47,7 +47,7 @@ def on_host(link: Link, n_outputs: int) -> Link:
             wanted = f"(rows, {n_outputs})" if row_shape else "(rows,)"
             raise ValueError(f"The scores have shape {raw.shape}, but this model's have {wanted}.")
         blocks = [on_block(raw[first : first + size]) for first in range(0, max(len(raw), 1), size)]
-        return structure.unflatten([np.concatenate(pieces) for pieces in zip(*blocks, strict=True)])
+        return jax.tree.unflatten(structure, [np.concatenate(pieces) for pieces in zip(*blocks, strict=True)])
 
     return on_rows
 

@@ -211,6 +211,8 @@ def _along_axes(equation: JaxprEqn) -> Operation | None:
 
 
 def _sort(axis: int, *arrays: np.ndarray) -> list[np.ndarray]:
+    if len(arrays) == 1:
+        return [np.sort(arrays[0], axis, kind="stable")]
     order = np.argsort(arrays[0], axis, kind="stable")
     return [np.take_along_axis(array, order, axis) for array in arrays]
 

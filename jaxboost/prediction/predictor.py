@@ -119,7 +119,7 @@ class Predictor:
         for index in range(self.n_rounds):
             one_round = self.forest.rounds(slice(index, index + 1)).replace(start=np.zeros(self.n_outputs))
             sums = sums + one_round.sums(bins)
-            yield self.with_offset(self.forest.link(sums).T.copy(), offset)
+            yield np.array(self.with_offset(self.forest.link(sums).T, offset))
 
     def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
         """The predictions after each round in turn."""

@@ -5,6 +5,7 @@ import pytest
 from tests.forests import KINDS, into_domain_by_hand, mean_score, random_model, table, with_domain
 
 
+@pytest.mark.filterwarnings("ignore:No value in column")
 @pytest.mark.parametrize("kind", KINDS)
 def test_over_rows_is_the_mean_prediction(kind):
     model, X = random_model(table(), *KINDS[kind]), table().iloc[:100]

@@ -156,6 +156,16 @@ def test_domains_that_both_can_express(through, edges, link):
     assert_close(through(model, NUMBERS, link=link), model.predict_raw(NUMBERS), rtol=1e-6)
 
 
+def test_the_bounds_of_an_older_model_are_exported_or_refused(tmp_path):
+    model = reloaded(random_model(NUMBERS).replace(bounds=np.array([[-1], [np.inf]])), tmp_path)
+    raw = model.predict_raw(NUMBERS)
+    assert raw.min() < -1
+    assert_close(through_onnx(model, NUMBERS), np.maximum(raw, -1), atol=1e-12)
+    assert_close(jax.jit(model.predict)(NUMBERS), np.maximum(raw, -1), atol=1e-5)
+    with pytest.raises(ValueError, match=r"model\.bounds.*link=False"):
+        model.to_treelite()
+
+
 def test_treelite_refuses_other_domains():
     for link in (True, False):
         with pytest.raises(ValueError, match=r"Treelite cannot express.*domain of the loss Squared.*to_onnx"):
