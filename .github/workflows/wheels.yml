@@ -28,6 +28,7 @@ jobs:
           - { platform: linux-x86_64, runner: ubuntu-24.04 }
           - { platform: linux-aarch64, runner: ubuntu-24.04-arm }
           - { platform: macos-arm64, runner: macos-15 }
+          - { platform: windows-x86_64, runner: windows-2025 } # with the image's MinGW-w64
     steps:
       - uses: actions/checkout@v5
         with:
