@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from numpy.typing import DTypeLike
 
 from jaxboost.data.binner import Binner, LevelReport
 from jaxboost.data.parts import Part, Values
@@ -129,8 +130,9 @@ def assemble(table: Table, parts: Sequence[Values], sizes: Sequence[int], dtype:
     size = len(table.bins)
 
     def stack_target(*pieces: np.ndarray) -> Array:
-        kind = np.result_type(*pieces).kind
-        return place(_stack(pieces, size, {"f": dtype, "b": bool}.get(kind, f"i{dtype.itemsize}")), mesh)
+        by_kind = {"f": dtype, "b": np.dtype(bool)}
+        stored = by_kind.get(np.result_type(*pieces).kind, np.dtype(f"i{dtype.itemsize}"))
+        return place(_stack(pieces, size, stored), mesh)
 
     y = jax.tree.map(stack_target, *(part.y for part in parts))
     weight = _stack(
@@ -167,7 +169,7 @@ def relative_weight(weight: np.ndarray | None, n_rows: int) -> np.ndarray:
     return weight
 
 
-def _stack(pieces: Sequence[np.ndarray], size: int, dtype: Any, fill: Any = None) -> np.ndarray:
+def _stack(pieces: Sequence[np.ndarray], size: int, dtype: DTypeLike, fill: int | None = None) -> np.ndarray:
     """The pieces end to end, padded to `size` with `fill` or else with the first row."""
     out = host.aligned_empty((size, *pieces[0].shape[1:]), dtype)
     end = sum(map(len, pieces))

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from jaxboost.training.fit import fit
 from jaxboost.trees.grow import grow
 from jaxboost.trees.statistics import quantize
 
+T = TypeVar("T")
 _RATE = 0.1
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.02  # quick calls are queued until they take about this long, so that waiting is not what is timed
@@ -48,13 +49,13 @@ def make_task(n_rows: int, n_columns: int, depth: int, n_trees: int) -> Task:
     return Task(X, (score + rng.logistic(size=n_rows) > 0).astype(np.float32), depth, n_trees)
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def _timed(call: Callable[[], T]) -> tuple[float, T]:
     began = time.perf_counter()
     result = jax.block_until_ready(call())
     return time.perf_counter() - began, result
 
 
-def _median_time(function: Callable[..., Any], *arguments: Any) -> float:
+def _median_time(function: Callable[..., object], *arguments: object) -> float:
     call = functools.partial(jax.jit(function), *jax.device_put(arguments))
     _timed(call)
     count = int(np.clip(_SAMPLE_SECONDS / _timed(call)[0], 1, 20))
@@ -66,7 +67,7 @@ def time_stages(kernels: Kernels, task: Task) -> dict[str, float]:
     data, rng = Dataset(task.X, task.y), np.random.default_rng(0)
     growth, shape = growth_for(kernels, data, 0.5 - task.y, Config(max_depth=task.depth, max_leaves=None))
     table, n_leaves, n_rows = data.rows.table, shape.n_leaves, len(growth.active)
-    table = table._replace(columns=table.bins.T if table.columns is None else table.columns)
+    table = table._replace(columns=table.by_column)
     leaf = rng.integers(0, n_leaves, (1, n_rows), np.uint16)
     stages = {}
     if jax.eval_shape(kernels.grow, table, growth, shape) is None:  # else these stages are not used

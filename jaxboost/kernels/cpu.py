@@ -41,11 +41,12 @@ def _native_sums(arrays: Sequence[Array], leaf: Array | np.ndarray, n_leaves: in
 
 
 _leaf_sums = jax.custom_jvp(_native_sums, nondiff_argnums=(2,))
-_Operands = tuple[tuple[Array, ...], Array]
+_Arrays = tuple[Array, ...]
+_Operands = tuple[_Arrays, Array]
 
 
 @_leaf_sums.defjvp
-def _leaf_sums_jvp(n_leaves: int, primals: _Operands, tangents: _Operands) -> tuple[tuple[Array, ...], ...]:
+def _leaf_sums_jvp(n_leaves: int, primals: _Operands, tangents: _Operands) -> tuple[_Arrays, _Arrays]:
     arrays, leaf = primals
     return _leaf_sums(arrays, leaf, n_leaves), Kernels().leaf_sums_of_each(tangents[0], leaf, n_leaves)
 

@@ -131,7 +131,7 @@ class CudaKernels(GpuKernels):
         splits = jnp.concatenate([right_leaf[None], column[None], sets.T], dtype=jnp.int32)
         (moved,) = self._launch(
             "partition",
-            [table.columns, splits],
+            [table.by_column, splits],
             [leaf.astype(jnp.uint16)],
             [n_rows, n_leaves],
             blocks=self._tiles(n_rows),

@@ -24,6 +24,11 @@ class Table(NamedTuple):
     n_bins: Array  # (columns,) int32; 1 for a column that cannot split
     categorical: Array | None  # (columns,) bool
 
+    @property
+    def by_column(self) -> Array:
+        """`columns`, or the transpose of `bins` if there is no such copy."""
+        return self.bins.T if self.columns is None else self.columns
+
 
 class Structure(NamedTuple):
     """The splits of trees with room for L leaves; leading axes index the trees.

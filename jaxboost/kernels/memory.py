@@ -35,7 +35,7 @@ def readable(n_bytes: float) -> str:
     return f"{n_bytes / 1024**power:.{1 if power else 0}f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
 
 
-def array_bytes(arrays: Any) -> int:
+def array_bytes(arrays: object) -> int:
     """What a pytree of arrays takes on one device."""
 
     def one(array: Any) -> int:

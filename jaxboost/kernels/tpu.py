@@ -63,12 +63,12 @@ def _pick(values: Array, index: Array) -> Array:
 @dataclass(frozen=True)
 class TpuKernels(Kernels):
     def histogram(self, table: Table, statistics: Array, slot: Array, n_slots: int) -> Array:
-        n_columns, n_planes = len(table.columns), len(statistics)
+        n_columns, n_planes = len(table.by_column), len(statistics)
 
         def add_chunk(sums: Array, first: Array, new: Array, size: int) -> Array:
             member = _one_hot(jnp.where(new, _rows(slot, first, size), n_slots), n_slots)
             digits = jnp.where(member[None, None], _digits(_rows(statistics, first, size))[:, :, None], 0)
-            bins = _one_hot(_rows(table.columns, first, size), N_BINS).astype(jnp.int8).reshape(-1, size)
+            bins = _one_hot(_rows(table.by_column, first, size), N_BINS).astype(jnp.int8).reshape(-1, size)
             return sums + jnp.einsum("dr,br->db", digits.reshape(-1, size), bins, preferred_element_type=jnp.int32)
 
         empty = jnp.zeros((4 * n_planes * n_slots, n_columns * N_BINS), jnp.int32)
@@ -85,12 +85,12 @@ class TpuKernels(Kernels):
         def route_chunk(moved: Array, first: Array, _: Array, size: int) -> Array:
             old = _rows(leaf, first, size)
             own = jnp.matmul(splits, _one_hot(old, n_leaves).astype(jnp.int8), preferred_element_type=jnp.int32)
-            bins = _pick(_rows(table.columns, first, size), _number(own[:4]))
+            bins = _pick(_rows(table.by_column, first, size), _number(own[:4]))
             stays = _pick(own[8:], bins >> 3) >> (bins & 7) & 1
             new = jnp.where(stays == 1, old, _number(own[4:8]).astype(leaf.dtype))
             return jax.lax.dynamic_update_slice_in_dim(moved, new, first, 0)
 
-        return _by_chunk(len(leaf), n_leaves + 4 * (len(splits) + len(table.columns)), route_chunk, leaf)
+        return _by_chunk(len(leaf), n_leaves + 4 * (len(splits) + len(table.by_column)), route_chunk, leaf)
 
     # Floats are masked, not multiplied: zero times another leaf's infinity would be NaN.
 

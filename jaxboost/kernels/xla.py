@@ -32,12 +32,12 @@ class Kernels:
             empty = jnp.zeros((n_slots * N_BINS, len(statistics)), jnp.int32)
             return empty.at[slot * N_BINS + bins].add(by_row, mode="drop")
 
-        sums = jax.lax.map(one_column, table.columns)  # vmap would build a rows x columns index
+        sums = jax.lax.map(one_column, table.by_column)  # vmap would build a rows x columns index
         return sums.reshape(len(sums), n_slots, N_BINS, -1).transpose(1, 0, 3, 2)
 
     def partition(self, table: Table, leaf: Array, column: Array, left_bins: Array, right_leaf: Array) -> Array:
         """Move each row of leaf l whose bin in `column[l]` is not in `left_bins[l]` to `right_leaf[l]`."""
-        bins = jnp.take_along_axis(table.columns, column[leaf][None], axis=0)[0]
+        bins = jnp.take_along_axis(table.by_column, column[leaf][None], axis=0)[0]
         return jnp.where(goes_left(left_bins, leaf, bins), leaf, right_leaf[leaf].astype(leaf.dtype))
 
     def leaf_sums(self, values: Array, leaf: Array, n_leaves: int) -> Array:

@@ -31,7 +31,7 @@ def row_mesh(mesh: Mesh | None) -> Mesh | None:
     return Mesh(np.array(devices), (ROWS,), axis_types=(AxisType.Auto,))
 
 
-def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
+def outside_any_mesh() -> contextlib.AbstractContextManager[object]:
     """A scope that the caller's `jax.set_mesh` does not reach into."""
     if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
@@ -94,7 +94,7 @@ def for_caller(tree: T, mesh: Mesh | None) -> T:
 
 
 @functools.cache
-def _copy_to_all(mesh: Mesh) -> Any:
+def _copy_to_all(mesh: Mesh) -> jax.stages.Wrapped:
     return jax.jit(lambda values: values, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
@@ -119,7 +119,7 @@ def deal_rows(own: np.ndarray, counts: np.ndarray, size: int, mesh: Mesh) -> Arr
         here, there = starts - first + own_firsts[:, sender], starts - bounds[receiver]
         return [(slice(a, a + n), slice(b, b + n)) for a, b, n in zip(here, there, ends - starts, strict=True)]
 
-    held = host.aligned_empty((bounds[processes.rank + 1] - bounds[processes.rank], width), np.uint8)
+    held = host.aligned_empty((int(bounds[processes.rank + 1] - bounds[processes.rank]), width), np.uint8)
     held[:] = 0
     for source, target in overlaps(processes.rank, processes.rank):
         held[target] = own[source]

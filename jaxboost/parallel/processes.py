@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ _interrupted = threading.Event()  # a Ctrl-C is being held back
 class Processes:
     """One device of each process. All must call the same methods in the same order; alone, they do nothing."""
 
-    devices: tuple[Any, ...] = ()
+    devices: tuple[jax.Device, ...] = ()
 
     @classmethod
     def of(cls, mesh: Mesh | None) -> "Processes":
@@ -66,7 +66,7 @@ class Processes:
             room[:] = self._call(shift, message[first:], _LONG)[0, : len(room)]
         return received
 
-    def agree(self, choices: Mapping[str, Any]) -> None:
+    def agree(self, choices: Mapping[str, object]) -> None:
         """Refuse to go on unless each of the named `choices` is the same in every process."""
         first, *others = self.share(choices)
         for device, other in zip(self.devices[1:], others, strict=True):
@@ -96,7 +96,7 @@ class Processes:
     def holding_interrupts(self) -> Iterator[None]:
         """Keep a first Ctrl-C for the end of the next `together` block, where it stops every process."""
 
-        def hold(*_: Any) -> None:
+        def hold(*_: object) -> None:
             _interrupted.set()
             signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jaxboost.kernels.xla import Kernels
 T = TypeVar("T")
 ROWS = "rows"  # the mesh's one axis
 _WHOLE = PartitionSpec()
+_Kernel = Callable[..., Array]
+_Layout = PartitionSpec | Table  # a Table that holds each array's layout
 
 
 def split_along(axis: int) -> PartitionSpec:
@@ -33,10 +35,10 @@ class ShardedKernels(Kernels):
     inner: Kernels
     mesh: Mesh
 
-    def _on_each(self, kernel: Callable[..., Array], inputs: tuple[Any, ...], output: PartitionSpec) -> Any:
+    def _on_each(self, kernel: _Kernel, inputs: tuple[_Layout, ...], output: PartitionSpec) -> _Kernel:
         return jax.shard_map(kernel, mesh=self.mesh, in_specs=inputs, out_specs=output, check_vma=False)
 
-    def _summed(self, kernel: Callable[..., Array], *inputs: Any) -> Any:
+    def _summed(self, kernel: _Kernel, *inputs: _Layout) -> _Kernel:
         return self._on_each(lambda *arrays: jax.lax.psum(kernel(*arrays), ROWS), inputs, _WHOLE)
 
     def histogram(self, table: Table, statistics: Array, slot: Array, n_slots: int) -> Array:

@@ -37,6 +37,14 @@ def test_the_xla_grower_shares_code_up_to_a_power_of_two():
     assert compiled == []
 
 
+def test_the_xla_grower_takes_a_table_with_no_copy_by_column():
+    X, y = table(3)
+    lean, whole = jb.Dataset.from_batches([(X, y)]), jb.Dataset(X, y)
+    assert lean.rows.table.columns is None
+    settings = dict(n_estimators=2, max_leaves=8, kernels="xla")
+    np.testing.assert_array_equal(jb.fit(lean, **settings).predict(X), jb.fit(whole, **settings).predict(X))
+
+
 def test_extra_columns_change_no_tree(monkeypatch):
     X, y = table(11)
     X[:, 4] = np.floor(np.abs(X[:, 4]) * 3)
