@@ -10,7 +10,7 @@ from jaxboost.data.binner import Encoded
 from jaxboost.data.dataset import Dataset, EvalSet
 from jaxboost.loss import BatchLoss, GroupLoss, Loss, learned, static
 from jaxboost.model.model import Model, load
-from jaxboost.objective.check import check_loss
+from jaxboost.objective.check.faults import check_loss
 from jaxboost.training.cross_validate import CrossValidation, cross_validate
 from jaxboost.training.fit import fit
 from jaxboost.training.monitor import Interrupted, Progress

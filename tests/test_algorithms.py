@@ -42,11 +42,13 @@ def test_least_squares_with_weights_matches_scikit_learn():
     np.testing.assert_allclose(ours.history["train"], theirs.train_score_, rtol=1e-5)
 
 
-def test_best_first_newton_boosting_matches_scikit_learn():
+@pytest.mark.parametrize(("solver", "tolerance"), [("newton", 1e-4), ("auto", 1e-2)])
+def test_best_first_newton_boosting_matches_scikit_learn(solver, tolerance):
     y, settings = Y > 1, dict(learning_rate=0.3, min_samples_leaf=20)
-    ours = jb.fit(X, y, optax.sigmoid_binary_cross_entropy, n_estimators=6, max_leaves=11, reg_lambda=0.0, **settings)
+    plain = dict(n_estimators=6, max_leaves=11, reg_lambda=0.0, leaf_solver=solver)
+    ours = jb.fit(X, y, optax.sigmoid_binary_cross_entropy, **plain, **settings)
     theirs = HistGradientBoostingClassifier(max_iter=6, max_leaf_nodes=11, **settings).fit(X, y)
-    np.testing.assert_allclose(ours.predict_raw(X), theirs.decision_function(X), atol=1e-4)
+    np.testing.assert_allclose(ours.predict_raw(X), theirs.decision_function(X), atol=tolerance)
 
 
 def test_lad_starts_at_the_median_and_fits_signs_with_median_leaves():

@@ -11,11 +11,12 @@ import pytest
 from jax.extend.backend import get_backend
 
 import jaxboost as jb
-from jaxboost.compiler import tracing
+from jaxboost.boosting.setup import set_up
+from jaxboost.compiler import programs, tracing
+from jaxboost.objective.seam import Objective
 from tests.compilations import compilations
 
-random = np.random.default_rng(0)
-X, Y = random.normal(size=(900, 3)), random.normal(size=900)
+X, Y = np.random.default_rng(0).normal(size=(900, 3)), np.random.default_rng(1).normal(size=900)
 SHIFT = 0.0
 
 
@@ -32,7 +33,7 @@ def test_a_second_fit_compiles_nothing():
     with compilations() as compiled:
         changes = dict(learning_rate=0.5, reg_lambda=7, min_samples_leaf=3, subsample=0.5, colsample_bynode=0.5)
         jb.fit(X, Y, Shifted(2), n_estimators=70, max_depth=3, random_state=5, **changes)
-        jb.fit(X[:850], Y[:850], Shifted(), sample_weight=random.random(850), max_depth=3)
+        jb.fit(X[:850], Y[:850], Shifted(), sample_weight=Y[:850] ** 2, max_depth=3)
         model = jb.fit(X, Y, lambda score, target: abs(score - target), n_estimators=3, max_depth=3)
         for n_rows in range(1, 500, 7):
             model.predict(X[:n_rows])
@@ -65,26 +66,110 @@ def test_traces_differ_exactly_when_functions_do():
     one, two = (
         tracing.trace(jax.jit(lambda x, c=c: x + jnp.sum(np.full(50, c, np.float32))), np.float32(0)) for c in (1, 2)
     )
-    assert [tracing.run(call, each, np.float32(0)) for each in (one, two)] == [50, 100]
+    assert [programs.run(call, each, np.float32(0)) for each in (one, two)] == [50, 100]
 
 
 def call(function, argument):
     return function(argument)
 
 
-def test_an_edited_derivative_rule_takes_effect():
-    def start(shift):
-        loss = jax.custom_jvp(lambda raw, y: (raw - y) ** 2)
-        loss.defjvp(lambda x, dx: (loss(*x), 2 * (x[0] - x[1] - shift) * dx[0]))
-        return jb.init(jb.Dataset(X, Y), loss).start[0]
+def loss_from(parts):
+    """A loss in which each of `parts` is used in one way."""
+    shared, table, private = jnp.asarray(parts["shared"]), np.array(parts["table"]), jnp.asarray(parts["private"])
 
-    assert start(3.0) - start(0.0) == pytest.approx(3, abs=1e-3)
+    @jax.custom_jvp
+    def forward(x):
+        return shared[0] * x
+
+    forward.defjvp(lambda x, dx: (forward(*x), (shared[1] + private[1] + parts["jvp"]) * dx[0]))
+
+    @jax.custom_vjp
+    def backward(x):
+        return x
+
+    backward.defvjp(lambda x: (x, None), lambda _, slope: (slope * shared[1] * parts["vjp"],))
+    nested = jax.jit(lambda x: x * table.sum() + jnp.asarray(parts["nested"])[1] * x)
+
+    def loss(raw, y):
+        looped = jax.lax.fori_loop(0, parts["turns"], lambda _, x: x * parts["in a loop"], raw)
+        return parts["operation"](forward(raw) + backward(raw) + nested(raw) + looped - y) ** parts["power"]
+
+    return loss
+
+
+PARTS = {  # two values for each
+    "shared": ([1.0, 2.0], [1.0, 3.0]),
+    "table": ([1.0, 2.0], [1.0, 2.5]),
+    "private": ([1.0, 2.0], [1.0, 4.0]),
+    "nested": ([0.0, 1.0], [0.0, 1.5]),
+    "jvp": (0.0, 1e-2),
+    "vjp": (1.0, 2.0),
+    "turns": (2, 3),
+    "in a loop": (0.5, 0.6),
+    "operation": (jnp.tanh, jnp.sin),
+    "power": (2, 4),
+}
+
+
+@pytest.mark.parametrize("edited", PARTS)
+def test_losses_that_differ_in_one_place_never_share_a_gradient(edited):
+    random, data, raw = np.random.default_rng(len(edited)), jb.Dataset(X[:8], Y[:8]), np.float32(0.03)
+    parts = {name: values[random.integers(2)] for name, values in PARTS.items()}
+    gradients = []
+    for value in PARTS[edited]:
+        loss = loss_from(parts | {edited: value})
+        objective = set_up(data, loss, jb.Config(), {}).on(data).objective
+        with programs.from_host():
+            gradients.append(np.asarray(objective.read(np.full((1, len(objective.weight)), raw)).gradient)[0, 0])
+        assert gradients[-1] == pytest.approx(float(jax.grad(loss)(raw, np.float32(Y[0]))), rel=1e-4)
+    assert gradients[0] != pytest.approx(gradients[1], rel=1e-4)
+
+
+def test_an_edited_rule_on_a_learned_field_takes_effect():
+    def fitted_scale(slope):
+        through = jax.custom_jvp(lambda value: value)
+        through.defjvp(lambda value, change: (value[0], slope * change[0]))
+
+        class Scaled(jb.Loss):
+            log_scale: float = jb.learned(0.0)
+
+            def __call__(self, raw, y):
+                return (y - raw) ** 2 * jnp.exp(-2 * through(self.log_scale)) / 2 + through(self.log_scale)
+
+        return np.exp(jb.fit(X, 5 * Y, Scaled(), n_estimators=1, learning_rate=1e-6).loss.log_scale)
+
+    assert fitted_scale(0.0) == 1 and fitted_scale(1.0) == pytest.approx(5 * Y.std(), rel=1e-3)
+
+
+def test_a_rule_that_differs_only_in_a_later_derivative_is_not_shared_under_a_transformation():
+    def curvature(second):
+        slope = jax.custom_jvp(lambda x: 2 * x)
+        slope.defjvp(lambda x, dx: (slope(*x), second * dx[0]))
+        square = jax.custom_jvp(lambda x: x**2)
+        square.defjvp(lambda x, dx: (square(*x), slope(*x) * dx[0]))
+        return programs.run(slope_of, tracing.trace(jax.grad(square), np.float32(0)), np.float32(1))
+
+    assert [curvature(2.0), curvature(5.0)] == [2, 5]
+
+
+def slope_of(function, argument):
+    return jax.grad(function)(argument)
+
+
+def test_a_flag_that_changes_compiling_is_part_of_the_key():
+    def names(quick):
+        jax.config.update("jax_disable_most_optimizations", quick)  # the fixture in conftest.py puts it back
+        with compilations() as compiled:
+            jb.fit(X, Y, lambda raw, y: (raw - y) ** 2 / 7, n_estimators=1)
+        return compiled
+
+    assert "jit(slopes)" in names(False) and "jit(slopes)" in names(True) and names(False) == []
 
 
 def test_old_programs_are_freed():
     def live_after(numbers):
         for number in numbers:
-            tracing.run(call, tracing.trace(lambda x, n=number: x + n, np.float32(0)), np.float32(0))
+            programs.run(call, tracing.trace(lambda x, n=number: x + n, np.float32(0)), np.float32(0))
         gc.collect()
         return len(get_backend().live_executables())
 
@@ -121,10 +206,51 @@ print(sum("slow" in str(w.message) for w in caught), *models[1].predict(X[:20]))
     )
 
 
-@pytest.mark.parametrize("device", [None, 0])
-def test_a_first_fit_compiles_each_program_once(device):
-    """The start and the rounds are compiled ahead of their calls, which must then find them."""
-    scale = jax.device_put(np.float32(2), None if device is None else jax.devices()[device])
+@pytest.mark.parametrize("n_outputs", [1, 3])
+def test_an_edit_compiles_only_the_loss_and_that_once(n_outputs):
+    def fit(power):
+        jb.fit(X, Y, lambda raw, y: jnp.sum(jnp.hypot(raw - y, 0.3) ** power), n_outputs=n_outputs, n_estimators=20)
+
+    fit(1.25)
     with compilations() as compiled:
-        jb.fit(np.arange(40.0)[:, None], np.arange(40.0), lambda raw, y: scale * (raw - y) ** 6, n_estimators=2)
-    assert compiled.count("jit(_advance)") == compiled.count("jit(begin)") == 1
+        fit(1.35)
+    assert compiled == ["jit(slopes)"]
+
+
+def test_a_smooth_loss_takes_two_passes_a_round(monkeypatch):
+    passes, read = [], Objective.read
+    monkeypatch.setattr(Objective, "read", lambda *arguments: passes.append(1) or read(*arguments))
+    at_round = {}
+    callbacks = [lambda progress: at_round.update({progress.round: len(passes)})]
+    jb.fit(
+        X,
+        X[:, 0] + Y > 0,
+        lambda raw, y: jax.nn.softplus(raw) - y * raw,
+        n_estimators=60,
+        learning_rate=0.05,
+        min_samples_leaf=30,
+        callbacks=callbacks,
+    )
+    assert 2 <= (at_round[60] - at_round[10]) / 50 < 2.3
+
+
+def test_the_persistent_cache_serves_every_program(tmp_path):
+    script = f"""
+import jax, numpy as np, jaxboost
+jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+X, loss = np.random.default_rng(0).normal(size=(300, 2)), lambda raw, y: abs(raw - y)
+fitted = jaxboost.fit(X, X[:, 0], loss, n_estimators=3)
+boosted = jaxboost.boost(jaxboost.Dataset(X, X[:, 0]), loss, jaxboost.Config(n_estimators=3))
+print(events.count("cache_misses"), events.count("cache_hits"), fitted.values.sum(), boosted.values.sum())
+"""
+    first, second = (subprocess.check_output([sys.executable, "-c", script], text=True).split() for _ in range(2))
+    assert int(first[0]) > 5 and second[:2] == ["0", str(int(first[0]) + int(first[1]))] and first[2:] == second[2:]
+
+
+def test_a_fit_works_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        strict = jb.fit(X, Y, Shifted(), n_estimators=3)
+    np.testing.assert_array_equal(strict.predict(X), jb.fit(X, Y, Shifted(), n_estimators=3).predict(X))

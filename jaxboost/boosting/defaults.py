@@ -2,12 +2,18 @@
 
 import math
 
+import numpy as np
+
 from jaxboost.boosting.config import AUTO, Config, is_number
+from jaxboost.compiler.programs import Small, xp
+from jaxboost.objective.search import power_of_two
 
 PILOT_HASTE = 2  # the run that chooses the number of rounds takes this many times the default rate
-PILOT_ROUNDS = 1000  # at most
+# The pilot's multiples of its rate, round by round. One that is still improving after 1,000 goes on in larger steps.
+PILOT_PACES = np.repeat([1, 2, 4], [1000, 300, 300])
 _FINAL_ROUNDS = 800  # that the final run may be stretched to, by lowering its rate
 _MOST_STRETCH = 5
+_NORMAL_CONCENTRATION = 1.5  # about that of squared error on Normal noise
 _EXTRA_ROUNDS = 1.15  # smaller steps, and the rows that were held out, both support a longer path
 
 
@@ -45,10 +51,33 @@ def complete(config: Config, n_rows: int, n_features: int, n_outputs: int) -> Co
     return config.replace(**{name: value for name, value in chosen.items() if is_auto(getattr(config, name))})
 
 
-def final_pace(pilot_rounds: int) -> tuple[int, int]:
-    """How many times smaller than the pilot's the final steps should be, and how many of them to take."""
-    stretch = int(_clip(_FINAL_ROUNDS // max(pilot_rounds, 1), 1, _MOST_STRETCH))
-    return stretch, round(pilot_rounds * stretch * _EXTRA_ROUNDS)
+def for_concentration(config: Config, max_leaves: Small, concentration: Small) -> dict[str, Small]:
+    """Changes to the "auto" settings of a given round count, which no held-out rows protect from overfitting.
+
+    Where a few rows have most of the gradient, as with claims or rare events, the data holds that many times fewer
+    rows in effect. Trees are then smaller and shrunk more.
+    """
+    if not is_number(config.n_estimators):
+        return {}
+    fewer = power_of_two(xp.clip(xp.nan_to_num(concentration) / _NORMAL_CONCENTRATION, 1, 1024)).astype(np.float32)
+    chosen = {
+        "max_leaves": xp.maximum(max_leaves / power_of_two(xp.sqrt(fewer)), xp.minimum(max_leaves, 8)),
+        "reg_lambda": 1 + 32 * (fewer - 1),
+    }
+    return {name: value for name, value in chosen.items() if is_auto(getattr(config, name))}
+
+
+def final_steps(pilot_rounds: int) -> np.ndarray:
+    """Each final round's step, as a multiple of the pilot's first. Together they go a little further than it did.
+
+    They are as small as a budget of rounds allows. A pilot that ran past its own budget shows data with little noise,
+    where the early steps must be small all the same, so there they begin small and grow.
+    """
+    if PILOT_PACES[pilot_rounds - 1] > 1:
+        steps = np.geomspace(1 / _MOST_STRETCH, PILOT_PACES[-1], len(PILOT_PACES))
+        return steps[steps.cumsum() <= _EXTRA_ROUNDS * PILOT_PACES[:pilot_rounds].sum()]
+    stretch = int(_clip(_FINAL_ROUNDS // pilot_rounds, 1, _MOST_STRETCH))
+    return np.full(round(pilot_rounds * stretch * _EXTRA_ROUNDS), 1 / stretch)
 
 
 def is_auto(value: object) -> bool:

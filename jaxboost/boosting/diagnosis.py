@@ -3,15 +3,24 @@
 import jax
 import numpy as np
 
-from jaxboost.boosting.rounds import Carry, Problem, training_objective
-from jaxboost.compiler.tracing import run
-from jaxboost.data.dataset import Dataset
+from jaxboost.boosting.driving import drive
+from jaxboost.boosting.state import Carry, Problem
+from jaxboost.data.dataset import TRAIN, Dataset
+from jaxboost.objective.seam import Reading
 from jaxboost.parallel.placement import to_host
 
+NO_MINIMUM = "A loss must have a minimum, so negate a likelihood or a score, and check how the labels are coded."
 
-def _values_and_gradients(problem: Problem, carry: Carry) -> tuple[jax.Array, jax.Array]:
-    objective = training_objective(problem, carry.parameters)
-    return objective.terms(carry.raw), objective.gradient(carry.raw)
+
+def _as_the_loss_sees_it(problem: Problem, carry: Carry) -> Reading:
+    objective = problem.on_part(carry.applied_to(problem.objective), TRAIN).replace(parameters=carry.parameters)
+    reading = objective.read(carry.reading.scores)
+    return reading._replace(scores=objective.linked(reading.scores))
+
+
+def _read(problem: Problem, carry: Carry) -> Reading:
+    raw, values, gradient = map(to_host, drive(_as_the_loss_sees_it, problem, carry))
+    return Reading(raw if problem.rows.offset is None else raw + to_host(problem.rows.offset), values, gradient)
 
 
 def _row_name(row: int, data: Dataset) -> str:
@@ -23,31 +32,27 @@ def _row_name(row: int, data: Dataset) -> str:
 
 def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError:
     """The error for a round that was not healthy, given the `carry` that it left."""
-    terms, gradient = map(to_host, run(_values_and_gradients, problem, carry))
-    bad = ~np.isfinite(terms)
+    raw, values, gradient = _read(problem, carry)
+    bad = ~np.isfinite(values)
     if bad.any():
-        what, advice = "loss", "Keep the score in the loss's domain with a link, such as exp or softplus."
+        what, advice = "loss", "Look for a target outside its domain, or keep the score in it with exp or softplus."
     else:
         what, bad = "gradient of the loss", ~np.isfinite(gradient).all(0)
         advice = "Both branches of a jnp.where need finite gradients, and sqrt, log and powers have none at 0."
     where = f"in round {int(carry.round)}"
     if not bad.any():
-        return ValueError(
-            f"The loss or its gradient overflowed {where}. A loss must have a minimum, so negate a likelihood or a "
-            "score. If it has one, scale it down or lower learning_rate."
-        )
+        return ValueError(f"The loss or its gradient overflowed {where}. {NO_MINIMUM} If it has one, scale it down.")
     row = int(bad.argmax())
     y = jax.tree.map(lambda values: to_host(values)[row].tolist(), problem.rows.y)
-    score = to_host(carry.raw)[:, row].squeeze().tolist()
     return ValueError(
         f"The {what} is not finite {where}, in {bad.sum():,} rows such as {_row_name(row, data)}, where "
-        f"raw={score} and y={y}. {advice} jaxboost.check_loss(loss, y) can tell you more."
+        f"raw={raw[:, row].squeeze().tolist()} and y={y}. {advice} jaxboost.check_loss(loss, y) can tell you more."
     )
 
 
 def why_nothing_was_learned(problem: Problem, carry: Carry, data: Dataset) -> str:
     """The likeliest reason that no tree changed any score."""
-    gradient = to_host(run(_values_and_gradients, problem, carry)[1])[:, : data.n_rows]
+    gradient = _read(problem, carry).gradient[:, : data.n_rows]
     if not gradient.any():
         return "the loss's gradient is zero in every row at the start: the targets are all alike, or the loss is flat"
     if not (np.asarray(problem.rows.table.n_bins) > 1).any():

@@ -12,9 +12,10 @@ from jax import Array
 from jaxboost import limits
 from jaxboost.boosting.config import Config
 from jaxboost.boosting.pacing import Pacing
+from jaxboost.compiler.programs import Small, apply_traced, fetched
 from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.binner import Binner
-from jaxboost.data.dataset import FIRST_EVAL, Dataset
+from jaxboost.data.dataset import FIRST_EVAL, Dataset, is_traced
 from jaxboost.data.features import LEVELS_PER_COLUMN
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.interface import GrowSettings, TreeShape
@@ -49,10 +50,16 @@ class Plan:
     solver: Solver = field(metadata={"static": True})
     n_trees: int = field(metadata={"static": True})  # in a round
     n_parts: int = field(metadata={"static": True})
+    n_outputs: int = field(metadata={"static": True})
+    weighted: bool = field(metadata={"static": True})  # whether the training rows' weights may differ
+    on_one_cpu: bool = field(metadata={"static": True})
+    # The rest are set by `fit`.
     pacing: Pacing | None = None
+    validation_part: int | None = field(default=None, metadata={"static": True})  # the rows that decide the stopping
+    pinned: Small | None = None  # values for the learned parameters that held-out rows chose, and NaN for the others
 
-    def rate_at(self, round: Array) -> Array:
-        return self.rate(round) if isinstance(self.rate, Traced) else self.rate
+    def rate_at(self, round: Small) -> Small:
+        return fetched(apply_traced(Traced.__call__, self.rate, round) if isinstance(self.rate, Traced) else self.rate)
 
 
 def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -> Plan:
@@ -94,6 +101,9 @@ def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -
         solver=get_solver(config.leaf_solver, config.leaf_steps),
         n_trees=1 if shared else n_outputs,
         n_parts=FIRST_EVAL + len(data.layout.sizes) - 1,
+        n_outputs=n_outputs,
+        weighted=is_traced(data.rows.weight) or bool(np.ptp(np.asarray(data.rows.weight)[: data.n_rows])),
+        on_one_cpu=data.layout.platform == "cpu" and data.layout.mesh is None,
     )
 
 

@@ -1,210 +1,253 @@
-"""One round of gradient boosting, and the start that precedes the first. Pure functions of arrays."""
+"""One round of gradient boosting."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxboost.boosting.pacing import updated_trend
-from jaxboost.boosting.plan import Plan
-from jaxboost.compiler.hints import computed_once, varying_with
-from jaxboost.data.dataset import HELD_OUT, TRAIN, Rows
-from jaxboost.kernels.hashing import hash_bits, hash_uniform
-from jaxboost.kernels.interface import Growth, Structure
-from jaxboost.objective.binding import Hooks
-from jaxboost.objective.curvature import safe_curvature, unit_curvature
-from jaxboost.objective.derivatives import Objective
-from jaxboost.objective.newton import update_learned
-from jaxboost.objective.solvers import SOLVERS, Leaves
-from jaxboost.objective.solvers.leaves import SAVED
-from jaxboost.objective.start import best_constant
+from jaxboost.boosting.plan import Turns
+from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles, part_sums
+from jaxboost.compiler.hints import varying_with
+from jaxboost.compiler.implicit import saved
+from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, piece, when, xp
+from jaxboost.data.dataset import HELD_OUT, TRAIN
+from jaxboost.kernels import Kernels
+from jaxboost.kernels.hashing import hash_bits
+from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
+from jaxboost.objective.curvature import (
+    COUNTED,
+    FEW_OUTPUTS,
+    NEGLIGIBLE_WEIGHT,
+    Curvature,
+    Geometry,
+    Site,
+)
+from jaxboost.objective.directions import along, refined
+from jaxboost.objective.kinds import BATCH
+from jaxboost.objective.learned import as_vector, improvement, lone_numbers, with_vector
+from jaxboost.objective.seam import Objective
+from jaxboost.objective.search import ratio
+from jaxboost.objective.solvers.landing import Landing, Parts, land, land_safely, sum_by_part
+from jaxboost.objective.solvers.leaves import Leaves, sum_by_leaf
+from jaxboost.objective.start.find import has_no_floor
 from jaxboost.trees.grow import grow
 from jaxboost.trees.monotone import enforce_monotone
 from jaxboost.trees.sketch import split_targets
 
-_SAMPLING, _TREES, _PROBES, _ADAPT, _BLUR, _SKETCH = range(6)  # independent streams of random numbers
-_NEGLIGIBLE = 1e-6  # of the mean weight
-_BLUR_WIDTH = 0.25  # of the mean leaf value so far
-
-
-class Problem(NamedTuple):
-    """What stays the same from round to round."""
-
-    rows: Rows
-    objective: Objective
-    hooks: Hooks
-    metrics: tuple[Objective, ...]
-    plan: Plan
-
-
-class Carry(NamedTuple):
-    """What changes."""
-
-    raw: Array  # (K, rows) scores, offsets included
-    round: Array
-    parameters: tuple[Array, ...]  # the loss's leaves
-    yardstick: tuple[Array, ...]  # the leaves that losses are reported under: they learn, but do not adapt
-    reach: Array  # (K,) the size of the last round's leaf values
-    travelled: Array  # (K,) the sum of all rounds' reaches
-    trend: Array | None  # for pacing
-
-
-class Report(NamedTuple):
-    """What a round adds to the model."""
-
-    trees: Structure  # (T, ...)
-    values: Array  # (K, L) shrunk by the learning rate
-    losses: Array  # (1 + metrics, parts) after the round
-    pace: Array | None  # (K,)
-    healthy: Array  # whether the gradients and the training loss were finite
-
-
-def training_objective(problem: Problem, parameters: tuple[Array, ...]) -> Objective:
-    weight = problem.rows.training_weight
-    return problem.objective.replace(parameters=parameters, weight=weight, guarded=weight > 0)
-
-
-def _seed(problem: Problem, round: Array, stream: int) -> Array:
-    return hash_bits(hash_bits(hash_bits(problem.plan.seed, stream), round), 0)
-
-
-def _adapted(problem: Problem, parameters: tuple[Array, ...], raw: Array, round: Array) -> tuple[Array, ...]:
-    rows, adapt = problem.rows, problem.hooks.adapt
-    if adapt is None:
-        return parameters
-    return adapt(parameters, raw, rows.y, round, _seed(problem, round, _ADAPT), rows.training_weight)
-
-
-def evaluate(problem: Problem, raw: Array, yardstick: tuple[Array, ...]) -> Array:
-    """The mean loss and each metric on each part of the rows."""
-    objectives = problem.objective.replace(parameters=yardstick), *problem.metrics
-    rows, n_parts = problem.rows, problem.plan.n_parts
-    return jnp.stack([each.replace(guarded=rows.weight > 0).part_means(raw, rows.part, n_parts) for each in objectives])
-
-
-def resume(problem: Problem, raw: Array) -> Carry:
-    """Begin boosting at the given scores."""
-    parameters, zeros = problem.objective.parameters, jnp.zeros(len(raw), raw.dtype)
-    trend = None if problem.plan.pacing is None else jnp.stack([zeros, zeros])
-    return Carry(raw, jnp.int32(0), parameters, _adapted(problem, parameters, raw, jnp.int32(0)), zeros, zeros, trend)
-
-
-def begin(problem: Problem) -> tuple[Array, Carry]:
-    """Find the constant that minimises the loss, and begin boosting there."""
-    rows, hooks, parameters = problem.rows, problem.hooks, problem.objective.parameters
-    offset = jnp.zeros((len(problem.plan.rate_at(jnp.int32(0))), len(rows.weight)), rows.weight.dtype)
-    offset = offset if rows.offset is None else offset + rows.offset
-    constant = offset[:, 0] * 0
-
-    def refine(_: int, state: tuple[Array, tuple[Array, ...]]) -> tuple[Array, tuple[Array, ...]]:
-        adapted = _adapted(problem, state[1], offset + state[0][:, None], jnp.int32(0))
-        constant, fitted = best_constant(training_objective(problem, adapted), offset, rows.n_train, hooks.learned)
-        return constant, _with_learned(problem, state[1], fitted)
-
-    if hooks.start is not None and rows.offset is None:
-        constant = hooks.start(parameters, rows.y, rows.training_weight)
-    elif hooks.adapt is None:
-        constant, parameters = refine(0, (constant, parameters))
-    else:  # the loss depends on the constant, and the constant on the loss
-        constant, parameters = jax.lax.fori_loop(0, 3, refine, (constant, parameters))
-    problem = problem._replace(objective=problem.objective.replace(parameters=parameters))
-    return constant, resume(problem, offset + constant[:, None])
+_TREES, _SKETCH = 1, 2  # streams of random numbers; the sampling of rows has 0
+_TURN_SHARE = 0.2  # of the way that directions turn in a round, since one round's Hessian is noisy
 
 
 def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     """Let the loss adapt, grow trees on its gradients, solve for their leaves, and add them to the scores."""
-    plan, kernels, round = problem.plan, problem.objective.kernels, carry.round
-    problem = _unhoisted(problem, round)
-    whole = training_objective(problem, _adapted(problem, carry.parameters, carry.raw, round))
-    objective, raw = _sampled(problem, whole, round), _blurred(problem, carry)
+    problem = _unhoisted(problem, carry.round)
+    plan, solver = problem.plan, problem.plan.solver
+    whole, site = _site(problem, carry)
 
-    gradient = computed_once(objective.gradient(raw))
-    curvature, trusted = _curvature(problem, objective, raw, gradient, round)
-    trees, leaf = _grow(problem, gradient, curvature, objective.weight > 0, round)
+    wants_hessian = plan.n_trees < plan.n_outputs <= FEW_OUTPUTS and not whole.couples_rows
+    curvature = solver.curvature(site, wants_hessian)
+    trees, leaves, leaf_weight = _grow(problem, site, curvature, carry.round)
 
-    gradients, curvatures = (kernels.leaf_sums(each, leaf, plan.shape.n_leaves) for each in (gradient, curvature))
-    ridge = plan.reg_lambda * curvatures.sum(1, keepdims=True) / jnp.maximum(trees.count[0].sum(), 1)
-    leaves = Leaves(objective, raw, leaf, gradients, curvatures, ridge, trusted, carry.reach, plan.rate_at(round))
-    values = jnp.where(jnp.isfinite(gradients).all(), plan.solver(leaves), 0)
+    values, radius = solver.solve(leaves)
+    is_finite = xp.isfinite(leaves.gradient).all()
+    values = xp.where(is_finite, values, 0)
     if plan.monotone is not None:
-        values = jax.vmap(enforce_monotone)(trees, values, curvatures, plan.monotone)
+        values = fetched(_monotone(trees, values, leaves.curvature, plan.monotone))
 
+    rate = plan.rate_at(carry.round)
     pace, trend = _paced(problem, carry, leaves, values)
-    shrunk = computed_once(values * (leaves.rate if pace is None else leaves.rate * pace)[:, None])
-    raw = carry.raw + kernels.leaf_values(shrunk, leaf)
-    parameters = update_learned(whole, raw, problem.hooks.learned, leaves.rate.mean())
-    yardstick = _with_learned(problem, carry.yardstick, parameters)
-    losses = evaluate(problem, raw, yardstick)
+    shrunk, parts = values * (rate if pace is None else rate * pace)[:, None], Parts(problem.rows.part, carry.sizes[0])
+    if solver.backtracks:
+        shrunk, landing = land_safely(leaves, shrunk, parts, whole_trees=plan.monotone is not None)
+    else:
+        landing = land(leaves, shrunk, parts)
 
-    healthy = jnp.isfinite(gradients).all() & jnp.isfinite(losses[0, TRAIN])
-    reach = jax.lax.stop_gradient(leaves.typical(values))
-    reaches = jnp.where(reach > 0, reach, carry.reach), carry.travelled + reach
-    return Carry(raw, round + 1, parameters, yardstick, *reaches, trend), Report(trees, shrunk, losses, pace, healthy)
+    geometry = _next_geometry(carry.geometry, leaves, curvature, values, radius)
+    after = carry._replace(reading=landing.reading, round=carry.round + 1, geometry=geometry, trend=trend)
+    after, losses, changes = _scored(problem, _learned(problem, whole, after, rate), landing)
+    healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
+    shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
+    return after, Report(trees, shrunk, directions, leaf_weight, losses, changes, pace, healthy)
 
 
-def _unhoisted(problem: Problem, round: Array) -> Problem:
-    rows = problem.rows
+def _unhoisted(problem: Problem, round: Small) -> Problem:
+    if on_host():
+        return problem
+    rows, objective = problem.rows, problem.objective
     y, weight, part = varying_with(round, (rows.y, rows.weight, rows.part))
-    objective = problem.objective.replace(y=y, weight=weight)
+    objective = objective.replace(targets=objective.targets._replace(y=y, weight=weight))
     return problem._replace(rows=rows._replace(y=y, weight=weight, part=part), objective=objective)
 
 
-def _with_learned(problem: Problem, old: tuple[Array, ...], new: tuple[Array, ...]) -> tuple[Array, ...]:
-    """The `old` parameters, but for the learned ones."""
-    return tuple(b if learned else a for a, b, learned in zip(old, new, problem.hooks.learned, strict=True))
+@piece
+def _drawn_weight(weight: Array, roles: Array) -> Array:
+    return jnp.where(roles == COUNTED, weight, 0)
 
 
-def _curvature(
-    problem: Problem, objective: Objective, raw: Array, gradient: Array, round: Array
-) -> tuple[Array, Array]:
-    if problem.plan.solver is SOLVERS["shared_step"]:  # Gradient_Boost fits least-squares trees
-        return unit_curvature(objective, raw)
-    return safe_curvature(objective, raw, gradient, _seed(problem, round, _PROBES))
+def _site(problem: Problem, carry: Carry) -> tuple[Objective, Site]:
+    """This round's loss on all the training rows, and where the round stands on those that it draws."""
+    plan, roles, here = problem.plan, carry.roles, carry.reading
+    seed = plan.seed * np.uint32(0x85EBCA6B) + carry.round.astype(np.uint32)
+    if not on_host() or plan.subsample < 1:
+        roles = drawn_roles(problem.rows.part, problem.rows.group, plan.subsample, seed)
+    whole = objective = carry.applied_to(problem.objective, carry.parameters)
+    if problem.loss_changes:
+        whole = objective = problem.hooks.adapted(problem.on_part(whole, TRAIN), here.scores, carry.round, plan.seed)
+        if objective.kind is BATCH:
+            objective = objective.weighted(_drawn_weight(objective.weight, roles))
+        here = objective.read(here.scores)
+    return whole, Site(objective, here, roles, carry.geometry, seed)
 
 
-def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Array) -> tuple[Array | None, Array | None]:
-    """This round's pace for each output, and the trend that will set the next."""
-    rows, pacing, trend = problem.rows, problem.plan.pacing, carry.trend
-    if pacing is None or trend is None:
-        return None, None
-    weight = jnp.where(rows.part == HELD_OUT, rows.weight, 0)
-    slopes = leaves.sums(leaves.objective.replace(weight=weight, guarded=weight > 0).gradient(leaves.raw))
-    return pacing.pace(carry.round, trend), updated_trend(trend, -(slopes * values).sum(1))
+class _Rules(NamedTuple):
+    """The parts of a `Plan` that decide a tree."""
+
+    settings: GrowSettings
+    monotone: Array | None
+    groups: Array
+    turns: Turns | None
 
 
-def _sampled(problem: Problem, objective: Objective, round: Array) -> Objective:
-    rows = problem.rows
-    unit = varying_with(round, jnp.arange(len(rows.weight)) if rows.group is None else rows.group)
-    drawn = hash_uniform(_seed(problem, round, _SAMPLING), unit) < problem.plan.subsample
-    # A row of next to no weight is left out like one of none, so that it cannot fill a leaf. It keeps its derivative.
-    weight = objective.weight - jax.lax.stop_gradient(jnp.where(objective.weight < _NEGLIGIBLE, objective.weight, 0))
-    return objective.replace(weight=jnp.where(drawn, weight, 0))
-
-
-def _blurred(problem: Problem, carry: Carry) -> Array:
-    """The scores at which a round evaluates the loss.
-
-    Shrunk steps approach a kink without ever crossing it. Where many rows share that kink, as tied targets do, their
-    gradients never change and the same useless tree is grown forever. A little noise lets them be seen from both sides.
-    """
-    if not problem.objective.straight or problem.plan.solver is not SOLVERS["auto"]:
-        return carry.raw
-    noise = hash_uniform(_seed(problem, carry.round, _BLUR), jnp.arange(carry.raw.shape[1])) * 2 - 1
-    width = _BLUR_WIDTH * carry.travelled / jnp.maximum(carry.round, 1)
-    return carry.raw + width[:, None] * noise[None].astype(width.dtype)
-
-
-def _grow(problem: Problem, gradient: Array, curvature: Array, active: Array, round: Array) -> tuple[Structure, Array]:
-    plan, kernels = problem.plan, problem.objective.kernels
-    targets = split_targets(kernels, gradient, curvature, plan.n_trees, _seed(problem, round, _SKETCH))
-    seeds = hash_bits(_seed(problem, round, _TREES), jnp.arange(plan.n_trees))
-    growth = Growth(targets.gradient, targets.curvature, active, plan.monotone, plan.groups, plan.grow, seeds)
-    table = problem.rows.table
-    if plan.turns is not None:
-        table = table._replace(n_bins=jnp.where(plan.turns.due(round), table.n_bins, 1))
-    trees, leaf = grow(kernels, table, growth, plan.shape)
+@piece
+def _grown(
+    kernels: Kernels,
+    table: Table,
+    found: Curvature,
+    rows: tuple[Array, Array],
+    rules: _Rules,
+    counters: tuple[Array, Array],
+    weighted: Array | bool,
+    *,
+    shape: TreeShape,
+    n_trees: int,
+) -> tuple[Array, tuple[Structure, tuple[Array, ...], Array]]:
+    (roles, weight), (round, seed) = rows, counters
+    active = (roles == COUNTED) & (weight >= NEGLIGIBLE_WEIGHT)
+    gradient = found.gradient if found.tree_gradient is None else found.tree_gradient
+    targets = split_targets(kernels, gradient, found.diagonal, n_trees, hash_bits(seed, _SKETCH))
+    seeds = hash_bits(hash_bits(seed, _TREES), np.arange(n_trees))
+    growth = Growth(targets.gradient, targets.curvature, active, rules.monotone, rules.groups, rules.settings, seeds)
+    if rules.turns is not None:
+        table = table._replace(n_bins=jnp.where(rules.turns.due(round), table.n_bins, 1))
+    trees, leaf = grow(kernels, table, growth, shape)
     gain = jnp.minimum(trees.gain * targets.gain_unit[:, None], jnp.finfo(jnp.float32).max)
-    grown = trees._replace(gain=gain.astype(jnp.float32)), leaf
-    return jax.tree.map(lambda array: checkpoint_name(array, SAVED), grown)
+    trees, leaf = saved((trees._replace(gain=gain.astype(jnp.float32)), leaf))
+
+    def weigh(count: Array) -> Array:
+        row_weight = jnp.broadcast_to(jnp.where(active, held_fixed(weight), 0), leaf.shape)
+        return kernels.leaf_sums(row_weight, leaf, shape.n_leaves).astype(count.dtype)
+
+    leaf_weight = when(weighted, weigh, trees.count.astype(jnp.float32))
+    return leaf, (trees, sum_by_leaf(kernels, found, leaf, shape.n_leaves), leaf_weight)
+
+
+def _grow(problem: Problem, site: Site, found: Curvature, round: Small) -> tuple[Structure, Leaves, Small | None]:
+    """The round's trees, the problem of their leaves, and the leaves' sample weights."""
+    plan, rows = problem.plan, problem.rows
+    rules = _Rules(plan.grow, plan.monotone, plan.groups, plan.turns)
+    by_row = found._replace(trusted=None, coupling=None), (site.roles, rows.weight)
+    leaf, small = _grown(
+        site.objective.kernels,
+        rows.table,
+        *by_row,
+        rules,
+        (round, site.seed),
+        plan.weighted,
+        shape=plan.shape,
+        n_trees=plan.n_trees,
+    )
+    trees, sums, leaf_weight = fetched(small)
+    return (
+        trees,
+        Leaves.of(site, leaf, sums, trees.count, found.trusted, plan.reg_lambda),
+        leaf_weight if plan.weighted else None,
+    )
+
+
+@piece
+def _monotone(trees: Structure, values: Array, curvature: Array, signs: Array) -> Array:
+    return jax.vmap(enforce_monotone)(trees, values, curvature, signs)
+
+
+@piece
+def _held_out_slopes(
+    kernels: Kernels, gradient: Array, part: Array, leaf: Array, directions: Array | None, *, n_leaves: int
+) -> Array:
+    usable = (part == HELD_OUT)[None] & jnp.isfinite(gradient)
+    return kernels.leaf_sums(along(directions, jnp.where(usable, gradient, 0)), leaf, n_leaves)
+
+
+def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Small) -> tuple[Small | None, Small]:
+    """This round's pace for each output, and the trend that will set the next."""
+    pacing, trend = problem.plan.pacing, carry.trend
+    if pacing is None:
+        return None, trend
+    pace = pacing.pace(carry.round, trend)
+    if len(values) == 1 or (on_host() and not pacing.steered):
+        return pace, trend
+    objective, here = leaves.site.objective, leaves.site.here
+    gradient = (
+        problem.on_part(objective, HELD_OUT).read(here.scores).gradient if problem.loss_changes else here.gradient
+    )
+    arguments = objective.kernels, gradient, problem.rows.part, leaves.leaf, carry.geometry.directions
+    slopes = fetched(_held_out_slopes(*arguments, n_leaves=values.shape[1]))
+    return pace, updated_trend(trend, -(slopes * values).sum(1))
+
+
+def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> Carry:
+    """The carry with the round's adapted parameters, and the learned ones moved toward their best values.
+
+    A scale that fits the training residuals is too small for new rows. So where some rows decide the stopping, the
+    reference fits each lone number to those rows. The final fit then keeps such a number where they put it.
+    """
+    learned, plan, reference, scores = problem.hooks.learned, problem.plan, carry.reference, carry.reading.scores
+    if not any(learned):
+        return carry._replace(parameters=whole.parameters)
+    vector = as_vector(fetched(whole.parameters), learned) + rate.mean() * improvement(whole, learned, scores)
+    reported = vector if plan.pinned is None else xp.where(xp.isnan(plan.pinned), vector, plan.pinned)
+    lone = lone_numbers(reference, learned)
+    if plan.validation_part is not None and lone.any():
+        reported = xp.where(lone, as_vector(fetched(reference), learned), vector)
+        judge = problem.on_part(whole, plan.validation_part).replace(
+            parameters=with_vector(reference, learned, reported)
+        )
+        reported += improvement(judge, learned, scores, lone)
+    parameters = with_vector(whole.parameters, learned, vector)
+    return carry._replace(parameters=parameters, reference=with_vector(reference, learned, reported))
+
+
+def _next_geometry(old: Geometry, leaves: Leaves, found: Curvature, values: Small, radius: Small) -> Geometry:
+    """A typical step is the leaves' geometric mean, weighted by gain: neither ties nor outliers then decide it."""
+    sizes, gradient, radius, coupling = held_fixed((abs(values), leaves.gradient, radius, found.coupling))
+    gain = xp.where(sizes > 0, abs(gradient) * sizes, 0)
+    shares = ratio(gain, gain.sum(1, keepdims=True))
+    typical = xp.exp((shares * xp.log(xp.where(gain > 0, sizes, 1))).sum(1))
+    typical = xp.where(shares.any(1) & xp.isfinite(typical), typical, old.typical_step)
+    directions = old.directions if coupling is None else refined(old.directions, coupling, old.mixing, _TURN_SHARE)
+    return Geometry(typical, radius, xp.asarray(found.trusted), directions, old.mixing)
+
+
+@piece
+def _totals_and_changes(kernels: Kernels, values: Array, before: Array, part: Array, *, n_parts: int) -> list[Array]:
+    return sum_by_part(kernels, values, values - before, part, n_parts)
+
+
+def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Small, Small]:
+    """The mean loss and each metric on each part of the rows, and the loss's changes."""
+    part, n_parts, kernels = problem.rows.part, problem.plan.n_parts, problem.objective.kernels
+    scores, totals, changes = landing.reading.scores, landing.totals, landing.changes
+    if problem.loss_changes:
+        values = carry.applied_to(problem.objective, carry.reference).values_by_part(scores, part, n_parts)
+        totals, changes = fetched(_totals_and_changes(kernels, values, carry.reported, part, n_parts=n_parts))
+        carry = carry._replace(reported=values)
+    scored = [carry.applied_to(metric).values_by_part(scores, part, n_parts) for metric in problem.metrics]
+    of_metrics = [fetched(part_sums(kernels, values, part, n_parts=n_parts)) for values in scored]
+    return carry, xp.asarray([totals, *of_metrics]) / carry.sizes, changes / carry.sizes[0]
+
+
+def _for_the_model(values: Small, directions: Small | None, n_trees: int) -> tuple[Small, Small | None]:
+    """A shared tree's leaves hold every output, so it needs no directions."""
+    return (directions @ values, None) if directions is not None and n_trees == 1 else (values, directions)

@@ -1,62 +1,87 @@
-"""Users' functions as data, and compiled code that is keyed on it.
+"""Users' functions as data, with a key that says when two of them compute the same.
 
-A Python function is traced afresh for every fit, and from then on only its trace is used. So an edited global is
-never stale, a retyped lambda compiles nothing, and arrays that it closes over are ordinary arguments.
+A Python function is traced afresh for every fit, and from then on only its trace is used. So an edited global is never
+stale, a retyped lambda compiles nothing, and arrays that it closes over are ordinary arguments.
+
+Derivatives are taken before tracing. What a custom rule does is then in the trace, and so in the key, like any other
+operation.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
-from jax.stages import Wrapped
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.tree_util import PyTreeDef
 
-_PROGRAMS_KEPT = 24
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+from jaxboost.compiler.jaxprs import CUSTOM_RULES, equations, interpret
+
+_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
+
+
+def _describe_jaxpr(jaxpr: Jaxpr) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return _describe(np.asarray(atom.val))
+        return numbers.setdefault(atom, len(numbers)), atom.aval.str_short()
+
+    def step(equation: JaxprEqn) -> Hashable:
+        parameters = equation.params
+        if equation.primitive.name in CUSTOM_RULES:  # evaluating it does not use the rule, a new object each time
+            parameters = {"call": parameters["call_jaxpr"]}
+        return equation.primitive.name, _describe(parameters), *map(name, [*equation.invars, *equation.outvars])
+
+    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    return inputs, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
 
 
 def _describe(value: Any) -> Hashable:
-    """A value that is equal for two traces exactly when they compute the same."""
+    """A value that is equal for two parts of traces exactly when they compute the same."""
     if hasattr(value, "eqns"):
-        jaxpr, numbers = getattr(value, "jaxpr", value), {}  # type: ignore[var-annotated]
-
-        def name(atom: Any) -> Hashable:
-            if isinstance(atom, Literal):
-                return _describe(np.asarray(atom.val))
-            return numbers.setdefault(atom, len(numbers)), atom.aval.str_short()
-
-        def step(equation: Any) -> Hashable:
-            # A custom rule is a new Python object each time. Tracing the derivatives captures what it does.
-            custom = equation.primitive.name in _CUSTOM_RULES
-            settings = {k: v for k, v in equation.params.items() if hasattr(v, "eqns") or not custom}
-            return equation.primitive.name, _describe(settings), *map(name, [*equation.invars, *equation.outvars])
-
-        inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-        return inputs, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
-    if isinstance(value, np.ndarray | jax.Array):
+        return _describe_jaxpr(getattr(value, "jaxpr", value)), _describe(getattr(value, "consts", ()))
+    if isinstance(value, np.ndarray | Array):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return str(value.dtype), _describe(jax.random.key_data(value))
         return value.shape, str(value.dtype), np.asarray(value).tobytes()
     if isinstance(value, dict):
-        return tuple((key, _describe(item), _describe(getattr(item, "consts", ()))) for key, item in value.items())
+        return tuple((key, _describe(item)) for key, item in value.items())
     if isinstance(value, tuple | list):
-        return tuple((_describe(item), _describe(c) if (c := getattr(item, "consts", None)) else ()) for item in value)
+        return tuple(map(_describe, value))
     return value
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        for setting in jax.tree.leaves(equation.params):
-            yield from _primitives(setting) if hasattr(setting, "eqns") else ()
+def _has_users_rule(equation: JaxprEqn) -> bool:
+    if equation.primitive.name not in CUSTOM_RULES:
+        return False
+    parts = equation.params["call_jaxpr"].jaxpr, equation.params.get("jvp_jaxpr_fun")
+    return not all(part is not None and _JAX_FOLDER in part.debug_info.func_src_info for part in parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    """Stands for what a trace computes. Equal descriptions get one object, which is quick to compare."""
+
+    description: Hashable
+
+
+_keys: weakref.WeakValueDictionary[Hashable, Key] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class _Code:
-    jaxpr: Any = field(compare=False)
-    results: Any
-    description: Hashable = field(repr=False)
+class Code:
+    """A trace without its arrays. Two are equal if they compute the same, and so do all their derivatives."""
+
+    jaxpr: Jaxpr = field(compare=False)
+    results: PyTreeDef = field(compare=False)
+    key: Key
+    rules: object  # if it holds a user's derivative rule, which the key does not describe, equal to nothing else
 
 
 @jax.tree_util.register_dataclass
@@ -64,8 +89,8 @@ class _Code:
 class Traced:
     """A function at fixed shapes: a pytree of the arrays that it closes over."""
 
-    constants: tuple[Any, ...]
-    code: _Code = field(metadata={"static": True})
+    constants: tuple[Array, ...]
+    code: Code = field(metadata={"static": True})
 
     def __call__(self, *arguments: Any) -> Any:
         results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *jax.tree.leaves(arguments))
@@ -74,49 +99,23 @@ class Traced:
     def reads_last_argument(self) -> bool:
         """Whether the results can depend on the last array that is passed."""
         jaxpr = self.code.jaxpr
-        reached = {jaxpr.invars[-1]}
-        for equation in jaxpr.eqns:
-            if any(not isinstance(atom, Literal) and atom in reached for atom in equation.invars):
-                reached.update(equation.outvars)
-        return any(not isinstance(atom, Literal) and atom in reached for atom in jaxpr.outvars)
+        is_last = [atom is jaxpr.invars[-1] for atom in jaxpr.invars]
 
-    def uses(self, primitives: set[str]) -> bool:
-        """Whether it applies any of these operations."""
-        return not primitives.isdisjoint(_primitives(self.code.jaxpr))
+        def spread(equation: JaxprEqn, *reached: bool) -> list[bool]:
+            return [any(reached)] * len(equation.outvars)
 
-    def depending_on(self, other: "Traced") -> "Traced":
-        """This function, compiled anew whenever `other` changes."""
-        # Arrays that only `other` has belong to a custom derivative rule, and will be compiled in.
-        constants = other.constants if len(other.constants) > len(self.constants) else ()
-        concrete = [c for c in constants if not isinstance(c, jax.core.Tracer)]
-        description = self.code.description, other.code.description, _describe(concrete)
-        return Traced(self.constants, _Code(self.code.jaxpr, self.code.results, description))
+        return any(interpret(ClosedJaxpr(jaxpr, self.constants), is_last, spread, lambda _: False))
 
 
 def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     """Trace `function` for arguments shaped like `examples`."""
     shapes = jax.tree.map(lambda example: jax.ShapeDtypeStruct(example.shape, example.dtype), examples)
-    closed, results = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*shapes)
-    # A NumPy array is copied: it may be edited later, and JAX remembers the precision that it first gave an array.
-    constants = tuple(c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts)
-    return Traced(constants, _Code(closed.jaxpr, jax.tree.structure(results), _describe(closed)))
-
-
-@functools.lru_cache(_PROGRAMS_KEPT)
-def _program(function: Callable[..., Any], signature: Hashable, donate: tuple[int, ...]) -> Wrapped:
-    @functools.wraps(function)
-    def fresh(*arguments: Any) -> Any:  # JAX holds compiled code for as long as this object lives
-        return function(*arguments)
-
-    return jax.jit(fresh, donate_argnums=donate)
-
-
-def compiled(function: Callable[..., Any], *examples: Any, donate: tuple[int, ...] = ()) -> Wrapped:
-    """`jax.jit(function)` for arguments like `examples`. Only recently used programs stay in memory."""
-    leaves, structure = jax.tree.flatten(examples)
-    return _program(function, (structure, tuple(np.shape(leaf) for leaf in leaves)), donate)
-
-
-def run(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` compiled."""
-    return compiled(function, *arguments)(*arguments)
+    closed, returned = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*shapes)
+    with jax.core.eval_context():
+        # A NumPy array is copied: it may be edited later, and JAX remembers the precision that it first gave an array.
+        constants = tuple(c if isinstance(c, Array) else jax.device_put(np.array(c)) for c in closed.consts)
+        results = jax.tree.structure(returned)
+        description = _describe_jaxpr(closed.jaxpr), results
+    key = _keys.setdefault(description, Key(description))
+    rules = object() if any(map(_has_users_rule, equations(closed))) else None
+    return Traced(constants, Code(closed.jaxpr, results, key, rules))

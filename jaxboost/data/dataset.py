@@ -198,6 +198,16 @@ class Dataset:
         changed.rows = rows
         return changed
 
+    def widened(self) -> "Dataset":
+        """The same rows in float64."""
+
+        def widen(values: Array) -> Array:
+            return values.astype(np.float64) if jnp.issubdtype(values.dtype, jnp.floating) else values
+
+        with outside_any_mesh(), jax.enable_x64():
+            rows = jax.tree.map(widen, self.rows)
+        return self.tree_unflatten(dataclasses.replace(self.layout, dtype=np.dtype(np.float64)), [rows])
+
     def hold_out(self, held: np.ndarray) -> "Dataset":
         """A Dataset in which the training rows marked in `held`, which covers all processes, are only scored."""
         part = to_host(self.rows.part).copy()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.columns import as_narwhals, is_missing
+from jaxboost.data.columns import as_narwhals, as_numpy, is_missing
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ class Classes:
 def _read(y: Any) -> np.ndarray:
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
-    values = np.asarray(y)
+    values = as_numpy(y)
     if values.dtype.kind == "U" and isinstance(y, list) and any(map(is_missing, np.array(y, object).ravel())):
         values = np.array(y, object)  # or else NaN would become the class "nan"
     if values.ndim == 2 and values.shape[1] == 1:

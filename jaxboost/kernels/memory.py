@@ -22,13 +22,6 @@ def release_scratch() -> int:
     return native.jaxboost_release_scratch() if native else 0
 
 
-def release_freed_memory() -> None:
-    """Shrink the process by what it has freed. Compiling a fit leaves about 200 MiB of that."""
-    release_scratch()
-    if native := library():
-        native.jaxboost_trim()
-
-
 def readable(n_bytes: float) -> str:
     """A size such as "1.5 GiB"."""
     power = min(max(int(n_bytes).bit_length() - 1, 0) // 10, 5)

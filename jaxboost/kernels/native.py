@@ -17,7 +17,6 @@ _STATUS = ctypes.c_int32  # of a function that allocates: 0, or 1 if it could no
 _FOREST = [_POINTER, _INT, _INT, _POINTER, _POINTER, _POINTER, _INT, _INT]
 _SIGNATURES = {
     "jaxboost_release_scratch": (_INT, []),
-    "jaxboost_trim": (None, []),
     "jaxboost_bin": (None, [_POINTER, *[_INT] * 5, _POINTER, _POINTER, _INT]),
     "jaxboost_transpose": (None, [_POINTER, _INT, _INT, _POINTER, _INT]),
     "jaxboost_predict": (_STATUS, [*_FOREST, _POINTER, _INT, _INT, _POINTER, _INT]),

@@ -4,36 +4,42 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxboost import limits
 from jaxboost.compiler.batching import without_indexing
+from jaxboost.compiler.programs import inlined
 from jaxboost.compiler.tracing import Traced, trace
-from jaxboost.data.dataset import Dataset, Rows
+from jaxboost.data.dataset import Dataset, Rows, is_traced
 from jaxboost.kernels import Kernels
-from jaxboost.loss import BatchLoss, GroupLoss, Loss, learned_mask, loss_name, loss_parameters, overrides
-from jaxboost.objective.derivatives import BatchObjective, GroupObjective, Objective, RowObjective
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Hooks:
-    """A loss's optional methods over all rows, traced."""
-
-    adapt: Traced | None  # (parameters, scores, y, round, key, weight) -> parameters
-    start: Traced | None  # (parameters, y, weight) -> (K,)
-    learned: tuple[bool, ...] = field(metadata={"static": True})
+from jaxboost.loss import (
+    BatchLoss,
+    GroupLoss,
+    Loss,
+    LossLike,
+    as_loss,
+    learned_mask,
+    loss_name,
+    loss_parameters,
+    overrides,
+)
+from jaxboost.objective.hooks import Hooks
+from jaxboost.objective.kinds import BATCH, GROUP, ROW
+from jaxboost.objective.learned import as_vector, with_vector
+from jaxboost.objective.seam import Objective, Parameters
 
 
 @contextlib.contextmanager
 def _explained(loss: Loss, n_outputs: int) -> Iterator[None]:
     name = f"The loss {loss_name(loss)}"
     try:
-        yield
+        with inlined():
+            yield
     except jax.errors.TracerArrayConversionError as error:
         raise TypeError(f"{name} uses NumPy, which JAX cannot differentiate. Write it with jax.numpy (jnp).") from error
     except jax.errors.ConcretizationTypeError as error:
@@ -80,54 +86,126 @@ def _curvature(loss: Loss, raw: Array, *rest: Any) -> Array:
     return jnp.broadcast_to(given, _seen_by_loss(raw).shape).reshape(raw.shape)
 
 
-def bind(loss: Loss, rows: Rows, n_outputs: int, kernels: Kernels, *, derivatives: bool = True) -> Objective:
-    """The loss as an objective for rows shaped like these, not yet holding them. A metric needs no `derivatives`."""
-    dtype, n_rows = rows.weight.dtype, len(rows.weight)
-    parameters, structure = loss_parameters(loss, dtype), jax.tree.structure(loss)
+def _value_and_gradient(function: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
+    """By reverse mode, or by forward mode for code that has only that, as a `while_loop` does."""
+    try:
+        return jax.value_and_grad(function)(point)
+    except ValueError as error:
+        if "Reverse-mode differentiation does not work" not in str(error):
+            raise
+    gradient, value = jax.jacfwd(lambda point: (function(point),) * 2, has_aux=True)(point)
+    return value, gradient
 
-    def unit(*leading: int, extra: Any = None) -> tuple[Any, ...]:
-        rest = () if extra is None else (ShapeDtypeStruct(leading, extra),)
-        return ShapeDtypeStruct((*leading, n_outputs), dtype), _like(rows.y, *leading), *rest
 
-    def of_parameters(method: Callable[..., Array]) -> Callable[..., Array]:
-        return lambda parameters, *arguments: method(jax.tree.unflatten(structure, parameters), *arguments)
+class _Binding:
+    """The functions of one row, group or batch that an `Objective` is made of. Each takes the parameters first."""
 
-    def traced(method: Callable[..., Array]) -> Traced:
-        function = of_parameters(method)
-        if kind is not GroupObjective:
-            return trace(function, parameters, *example)
-        sizes = [unit(*members.shape, extra=bool) for members in rows.members]
-        return trace(lambda p, groups: [jax.vmap(function, (None, 0, 0, 0))(p, *g) for g in groups], parameters, sizes)
-
-    kind: type[Objective]
-    if isinstance(loss, GroupLoss):
-        if not rows.members:
+    def __init__(self, loss: Loss, rows: Rows, n_outputs: int) -> None:
+        self.loss, self.rows, self.n_outputs = loss, rows, n_outputs
+        self.parameters = loss_parameters(loss, rows.weight.dtype)
+        self.kind = GROUP if isinstance(loss, GroupLoss) else BATCH if isinstance(loss, BatchLoss) else ROW
+        if self.kind is GROUP and not rows.members:
             raise ValueError(f"{loss_name(loss)} is a GroupLoss, so it needs group=, a group label for each row.")
-        kind, example = GroupObjective, unit(rows.members[0].shape[1], extra=bool)
-    elif isinstance(loss, BatchLoss):
-        kind, example = BatchObjective, unit(n_rows, extra=dtype)
-    else:
-        kind, example = RowObjective, unit()
 
+    def _holding(self, parameters: Parameters) -> Loss:
+        return jax.tree.unflatten(jax.tree.structure(self.loss), parameters)
+
+    def value(self, parameters: Parameters, raw: Array, *rest: Any) -> Array:
+        one_number = functools.partial(_one_number, self._holding(parameters))
+        if self.kind is ROW and self.n_outputs > 1:
+            return without_indexing(one_number, raw, *rest)
+        return one_number(raw, *rest)
+
+    def metric(self, *arguments: Any) -> tuple[Array, None]:
+        return self.value(*arguments), None
+
+    def slopes(self, parameters: Parameters, raw: Array, *rest: Any) -> tuple[Array, Array]:
+        return _value_and_gradient(lambda raw: self.value(parameters, raw, *rest), raw)
+
+    def curvature(self, parameters: Parameters, *arguments: Any) -> Array:
+        return _curvature(self._holding(parameters), *arguments)
+
+    def hessian_product(self, parameters: Parameters, raw: Array, *rest: Any) -> Array:
+        *rest_of_unit, direction = rest
+        gradient = jax.grad(lambda raw: self.value(parameters, raw, *rest_of_unit))
+        return jax.vjp(gradient, raw)[1](direction)[0]  # reverse over reverse, which a custom_vjp allows too
+
+    def learned_slopes(self, parameters: Parameters, *arguments: Any) -> tuple[Array, Array]:
+        learned = learned_mask(self.loss)
+
+        def value(vector: Array) -> Array:
+            return self.value(with_vector(parameters, learned, vector), *arguments)
+
+        return _value_and_gradient(value, as_vector(parameters, learned))
+
+    def traced(self, function: Callable[..., Any], *, with_direction: bool = False) -> Traced:
+        dtype = self.rows.weight.dtype
+
+        def unit(*leading: int, third: Any = None) -> tuple[Any, ...]:
+            raw = ShapeDtypeStruct((*leading, self.n_outputs), dtype)
+            rest = () if third is None else (ShapeDtypeStruct(leading, third),)
+            return raw, _like(self.rows.y, *leading), *rest, *[raw] * with_direction
+
+        def over_sizes(parameters: Parameters, sizes: list[tuple[Any, ...]]) -> Any:
+            results = [jax.vmap(functools.partial(function, parameters))(*groups) for groups in sizes]
+            return jax.tree.map(lambda *each: list(each), *results)
+
+        if self.kind is GROUP:
+            return trace(over_sizes, self.parameters, [unit(*each.shape, third=bool) for each in self.rows.members])
+        example = unit(len(self.rows.weight), third=dtype) if self.kind is BATCH else unit()
+        return trace(function, self.parameters, *example)
+
+
+def prepared_loss(loss: LossLike, data: Dataset, n_outputs: int | None) -> tuple[Loss, int]:
+    """The loss, having seen the targets unless they are traced, and its number of outputs."""
+    loss, rows = as_loss(loss), data.on_host().rows
+    if not is_traced((rows.y, rows.weight)):
+        counted = np.asarray(rows.weight) > 0
+
+        def targets(end: int) -> Any:
+            chosen = slice(end) if counted[:end].all() else np.flatnonzero(counted[:end])
+            return jax.tree.map(lambda values: np.asarray(values)[chosen], rows.y)
+
+        loss = loss.prepare(targets(data.n_rows))
+        loss.check(targets(sum(data.layout.sizes)))
+    own = getattr(loss, "n_outputs", None)
+    if own and n_outputs and own != n_outputs:
+        raise ValueError(f"n_outputs is {n_outputs}, but the loss {loss_name(loss)} has {own} outputs.")
+    n_outputs = int(own or n_outputs or 1)
+    limits.require("Outputs", n_outputs, limits.MAX_OUTPUTS)
+    if rows.offset is not None and len(rows.offset) not in (1, n_outputs):
+        raise ValueError(f"offset has {len(rows.offset)} columns, but the loss has {n_outputs} outputs.")
+    return loss, n_outputs
+
+
+def bind(loss: Loss, rows: Rows, n_outputs: int, kernels: Kernels, *, hessian: bool = False) -> Objective:
+    """The loss as an objective for rows shaped like these, not yet holding them, and if asked with its `hessian`."""
+    binding, gives_curvature = _Binding(loss, rows, n_outputs), overrides(loss, "curvature")
     with _explained(loss, n_outputs):
-        function, straight = traced(_one_number), True
-        if kind is RowObjective and n_outputs > 1:
-            function = trace(functools.partial(without_indexing, function), parameters, *example)
-        own_curvature = traced(_curvature) if derivatives and overrides(loss, "curvature") else None
-        if derivatives:
-            one = trace(of_parameters(_one_number), parameters, *example) if kind is GroupObjective else function
+        slopes = binding.traced(binding.slopes)
+        curvature = binding.traced(binding.curvature) if gives_curvature else None
+        needs_product = hessian and not gives_curvature
+        product = binding.traced(binding.hessian_product, with_direction=True) if needs_product else None
+        learned = binding.traced(binding.learned_slopes) if any(learned_mask(loss)) else None
+    _require_weights_count(binding, slopes)
+    return Objective(slopes, curvature, product, learned, binding.parameters, kernels, binding.kind)
 
-            def second(parameters: Any, raw: Array, rest: Any, direction: Array) -> Array:
-                return jax.vjp(jax.grad(lambda raw: one(parameters, raw, *rest)), raw)[1](direction)[0]
 
-            hessian = trace(second, parameters, example[0], example[1:], example[0])
-            function, straight = function.depending_on(hessian), not hessian.reads_last_argument()
-    if kind is BatchObjective and not function.reads_last_argument():
+def bind_metric(metric: Loss, rows: Rows, n_outputs: int, kernels: Kernels) -> Objective:
+    """An objective that has only values."""
+    binding = _Binding(metric, rows, n_outputs)
+    with _explained(metric, n_outputs):
+        values = binding.traced(binding.metric)
+    _require_weights_count(binding, values)
+    return Objective(values, None, None, None, binding.parameters, kernels, binding.kind)
+
+
+def _require_weights_count(binding: _Binding, traced: Traced) -> None:
+    if binding.kind is BATCH and not traced.reads_last_argument():
         raise ValueError(
-            f"The BatchLoss {loss_name(loss)} ignores its weight argument. Held-out, unsampled and padding rows "
-            "have weight zero and must not count: use weighted sums, such as jnp.average(values, weights=weight)."
+            f"The BatchLoss {loss_name(binding.loss)} ignores its weight argument. Held-out, unsampled and padding "
+            "rows have weight zero and must not count: use weighted sums, such as jnp.average(values, weights=weight)."
         )
-    return kind(function, own_curvature, parameters, kernels, straight)
 
 
 def bind_hooks(loss: Loss, data: Dataset, n_outputs: int) -> Hooks:

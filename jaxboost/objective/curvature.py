@@ -1,28 +1,241 @@
-"""From a loss's second derivative to a curvature that trees can be grown on."""
+"""From a loss's gradient and curvature to what trees are grown on. A solver chooses one of the three recipes here."""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxboost.compiler.hints import computed_once
-from jaxboost.objective.derivatives import Objective
+from jaxboost.compiler.programs import Small, each, fetched, held_fixed, on_host, piece, xp
+from jaxboost.kernels import Kernels
+from jaxboost.kernels.hashing import hash_bits
+from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, along, moves
+from jaxboost.objective.seam import Objective, Reading
+from jaxboost.objective.search import power_of_two, ratio
 
-_LACKING = 0.02  # the share of rows that may have a slope but no curvature
+IGNORED, GUARDED, COUNTED = range(3)  # a row's role in a round; a guarded row is not sampled, but must stay finite
+FEW_OUTPUTS = 8  # up to here, a round measures the whole Hessian, at a pass for each output
+NEGLIGIBLE_WEIGHT = 1e-6  # of the mean; so light a row cannot help to fill a leaf
+
+_LACKING = 0.02  # the share of the slope that may come from rows with no positive curvature
+_NUDGE = 1 / 64  # of the trust radius
+_FLOOR = 0.1  # of the mean curvature, for a row whose own is not trusted
+_SIGNS = 100  # the first of the streams of random numbers that signs are taken from
 
 
-def unit_curvature(objective: Objective, raw: Array) -> tuple[Array, Array]:
-    """Each row's weight as its curvature, which makes a tree a least-squares fit to the pseudo-residuals."""
-    return jnp.broadcast_to(objective.weight[None], raw.shape), jnp.zeros(len(raw), bool)
+class Geometry(NamedTuple):
+    """What is known of the loss's shape from earlier rounds. Sizes are (K,), along the directions."""
+
+    typical_step: Small  # the size of recent leaves, before the learning rate
+    radius: Small  # the trust radius: Newton steps up to this size have been sound
+    trusted: Small  # whether Newton's step meant anything
+    directions: Small | None
+    mixing: Small | None  # (K, K) from `mixing_pattern`
 
 
-def safe_curvature(objective: Objective, raw: Array, gradient: Array, seed: Array) -> tuple[Array, Array]:
-    """A curvature that is never negative, and for each output whether it is the loss's own.
+class Site(NamedTuple):
+    """Where a round stands."""
 
-    Where many rows have a slope but no positive second derivative, as with kinked and non-convex losses, Newton's
-    step means nothing. Such an output gets unit curvature instead.
+    objective: Objective
+    here: Reading
+    roles: Array  # (rows,) uint8
+    geometry: Geometry
+    seed: Small  # the round's own
+
+
+class Curvature(NamedTuple):
+    """Per-row arrays are (K, rows), along the directions, and zero on rows that are not counted."""
+
+    gradient: Array
+    tree_gradient: Array | None  # what trees are fitted to, if not that
+    diagonal: Array  # never negative
+    trusted: Small  # (K,) whether `diagonal` is the loss's own, so that Newton's step means something
+    hessian: Array | None  # (K, K, rows) if it was asked for and is known
+    coupling: Small | None  # (K, K) the sum of the rows' Hessians, where there are directions to refine
+
+
+class Probe(NamedTuple):
+    """The Hessian as one nudge of the scores showed it."""
+
+    diagonal: Array  # (outputs nudged, rows)
+    column: Array | None  # (K, rows) where one output was nudged
+
+
+def _signs(seed: Array, first: Array | int, n_outputs: int, like: Array) -> Array:
+    """A random sign for some outputs in each row, (n_outputs, rows).
+
+    Where rows or outputs are nudged together, their effects on each other then cancel on average.
     """
-    if objective.straight and objective.own_curvature is None:
-        return unit_curvature(objective, raw)
-    curvature = computed_once(objective.curvature(raw, seed))
-    curved = (curvature > 0) & (curvature < jnp.inf)
-    trusted = jnp.where(curved, 1, jnp.where(gradient != 0, 1 - round(1 / _LACKING), 0)).astype(jnp.float32).sum(1) > 0
-    return jnp.where(trusted[:, None], jnp.where(curved, curvature, 0), objective.weight[None]), trusted
+    seeds = hash_bits(seed, _SIGNS + first + jnp.arange(n_outputs, dtype=jnp.int32))
+    bits = hash_bits(seeds[:, None], jnp.arange(like.shape[-1], dtype=jnp.int32)[None])
+    return jnp.where(bits >> 31 == 0, 1, -1).astype(like.dtype)
+
+
+class Nudges(NamedTuple):
+    """Small moves of the scores along the directions, with a random sign in each row."""
+
+    directions: Small | None
+    sizes: Small  # (K,)
+    seed: Small
+
+
+@piece
+def _nudged(scores: Array, nudges: Nudges, output: Array | None, *, added: bool) -> Array:
+    """The nudge of one `output`, or of all at once."""
+    directions, sizes, seed = nudges
+    if output is None:
+        nudge = moves(directions, sizes[:, None] * _signs(seed, 0, len(scores), scores))
+    else:
+        line = (jnp.eye(len(scores), dtype=scores.dtype) if directions is None else directions)[:, output]
+        nudge = (line * sizes[output])[:, None] * _signs(seed, output, 1, scores)
+    return scores + nudge if added else nudge
+
+
+class _Response(NamedTuple):
+    """The gradient's change under a nudge, as a difference that is yet to be taken."""
+
+    after: Array
+    before: Array | None
+
+
+def _response(objective: Objective, here: Reading, nudges: Nudges, output: Small | None) -> _Response:
+    """An objective that has its exact Hessian uses that. Any other needs only its gradient, which also sees kinks."""
+    if objective.hessian_product is not None:
+        return _Response(objective.times_hessian(here.scores, _nudged(here.scores, nudges, output, added=False)), None)
+    return _Response(objective.read(_nudged(here.scores, nudges, output, added=True)).gradient, here.gradient)
+
+
+@piece
+def _probe(response: _Response, nudges: Nudges, output: Array | None, *, whole: bool) -> Probe:
+    directions, sizes, seed = nudges
+    change = along(directions, response.after if response.before is None else response.after - response.before)
+    if output is None:
+        return Probe(change * _signs(seed, 0, len(change), change) / sizes[:, None], None)
+    column = change * _signs(seed, output, 1, change) / sizes[output]
+    return Probe(column[output][None], column if whole else None)
+
+
+@piece
+def _given(curvature: Array, directions: Array | None, *, whole: bool) -> list[Probe]:
+    if curvature.ndim == 2 and directions is None:
+        return [Probe(curvature, None)]
+    n_outputs = len(curvature)
+    if curvature.ndim == 2:
+        curvature = jnp.eye(n_outputs, dtype=curvature.dtype)[..., None] * curvature[None]
+    if directions is not None:
+        curvature = jnp.einsum("ki,kln,lj->ijn", directions, curvature, directions)
+    return [Probe(curvature[k, k][None], curvature[k] if whole else None) for k in range(n_outputs)]
+
+
+def read_hessian(objective: Objective, here: Reading, nudges: Nudges, *, apart: bool, whole: bool) -> list[Probe]:
+    """The loss's own `curvature` if it has one, and else the response to nudging the outputs `apart` or together."""
+    if objective.own_curvature is not None:
+        return _given(objective.given_curvature(here.scores), nudges.directions, whole=whole)
+    if not apart:
+        return [_probe(_response(objective, here, nudges, None), nudges, None, whole=False)]
+    return each(lambda k: _probe(_response(objective, here, nudges, k), nudges, k, whole=whole), len(nudges.sizes))
+
+
+def evidence_of_curvature(gradient: Small, diagonal: Small) -> Small:
+    """Terms whose sum over rows is positive if nearly all of an output's slope is in rows with positive curvature."""
+    return xp.where(diagonal > 0, _LACKING * abs(gradient), (_LACKING - 1) * abs(gradient))
+
+
+def _counted(values: Array, roles: Array, weight: Array) -> Array:
+    """`values`, with zeros on rows that are not counted. One that is only too light keeps its derivative."""
+    shape = values.shape
+    values = values - held_fixed(jnp.where(jnp.broadcast_to(weight < NEGLIGIBLE_WEIGHT, shape), values, 0))
+    return jnp.where(jnp.broadcast_to(roles == COUNTED, shape), values, 0)
+
+
+def _blended(kernels: Kernels, found: Curvature, secants: Array, unit: Array, nudges: Nudges) -> Curvature:
+    """Stand-ins for the outputs whose curvature is not trusted.
+
+    A row's curvature is drawn toward the mean, the more so the more rows have none. Trees are fitted to the gradient
+    halfway along the nudge: shrunk steps approach a kink without ever crossing it, so where many rows share one, as
+    tied targets do, they would otherwise all keep the same gradient and no split could tell them apart.
+    """
+    gradient, trusted = found.gradient, found.trusted[:, None]
+    pull, bend = kernels.row_sums(abs(gradient)), kernels.row_sums(abs(secants))
+    flat_share = held_fixed(ratio(kernels.row_sums(jnp.where(secants == 0, abs(gradient), 0)), pull))[:, None]
+    mean = ratio(jnp.maximum(bend, _NUDGE * pull / nudges.sizes), kernels.row_sums(unit))[:, None]
+    diagonal = abs(secants) * (1 - flat_share) + unit * mean * jnp.maximum(flat_share, _FLOOR)
+    halfway = secants * _signs(nudges.seed, 0, len(secants), secants) * nudges.sizes[:, None] / 2
+    tree_gradient = gradient + jnp.where(trusted, 0, halfway)
+    return found._replace(tree_gradient=tree_gradient, diagonal=jnp.where(trusted, found.diagonal, diagonal))
+
+
+@piece
+def _summarised(
+    kernels: Kernels,
+    gradient: Array,
+    probes: list[Probe] | _Response,
+    roles: Array,
+    weight: Array,
+    nudges: Nudges,
+    *,
+    blend: bool,
+    whole: bool,
+) -> Curvature:
+    def counted(values: Array) -> Array:
+        return _counted(jnp.where(jnp.isfinite(values), values, 0), roles, weight)
+
+    if isinstance(probes, _Response):  # one call and one pass fewer
+        probes = [_probe(probes, nudges, None, whole=False)]
+    gradient, unit = _counted(along(nudges.directions, gradient), roles, weight), counted(weight[None])
+    secants = counted(jnp.concatenate([probe.diagonal for probe in probes]))
+    trusted = kernels.row_sums(evidence_of_curvature(held_fixed(gradient), secants)) > 0
+    columns = [probe.column for probe in probes if probe.column is not None]
+    hessian = counted(jnp.stack(columns)) if columns else None
+    coupling = None if hessian is None or nudges.directions is None else kernels.row_sums(hessian)
+    diagonal = jnp.where(trusted[:, None], secants.clip(0), unit)
+    found = Curvature(gradient, None, diagonal, trusted, hessian if whole else None, coupling)
+    return _blended(kernels, found, secants, unit, nudges) if blend else found
+
+
+def _curvature(site: Site, sizes: Small, *, apart: bool, blend: bool, whole: bool) -> Curvature:
+    objective, here, roles, geometry, seed = site
+    nudges = Nudges(geometry.directions, sizes, seed)
+    probes: list[Probe] | _Response
+    if apart or objective.own_curvature is not None:
+        probes = read_hessian(objective, here, nudges, apart=apart, whole=whole or geometry.directions is not None)
+    else:
+        probes = _response(objective, here, nudges, None)
+
+    def summarised(blend: bool) -> Curvature:
+        found = _summarised(
+            objective.kernels, here.gradient, probes, roles, objective.weight, nudges, blend=blend, whole=whole
+        )
+        return found._replace(trusted=fetched(found.trusted), coupling=fetched(found.coupling))
+
+    if blend and on_host() and geometry.trusted.all() and (found := summarised(False)).trusted.all():
+        return found  # there is nothing to blend, and the host need not work that out
+    return summarised(blend)
+
+
+def measured_curvature(site: Site, whole: bool) -> Curvature:
+    """Curvature from differences of gradients: over a short step where it has been trusted, and else a typical one."""
+    geometry = site.geometry
+    sizes = xp.where(geometry.trusted, geometry.radius * _NUDGE, geometry.typical_step)
+    if len(sizes) > FEW_OUTPUTS:  # they are nudged together, and in a softmax a longer nudge would drown a shorter
+        usual = xp.median(sizes)
+        sizes = xp.where((sizes < 16 * usual) & (sizes > usual / 16), usual, sizes)
+    apart, blend = 1 < len(sizes) <= FEW_OUTPUTS, site.objective.own_curvature is None
+    return _curvature(site, power_of_two(sizes), apart=apart, blend=blend, whole=whole)
+
+
+def exact_curvature(site: Site, whole: bool) -> Curvature:
+    """The second derivative. An output in which many rows have a slope but no curvature gets unit curvature."""
+    sizes = xp.ones_like(site.geometry.radius)
+    return _curvature(site, sizes, apart=1 < len(sizes) <= MOST_MIXED_OUTPUTS, blend=False, whole=whole)
+
+
+@piece
+def _least_squares(gradient: Array, roles: Array, weight: Array) -> tuple[Array, Array]:
+    return _counted(gradient, roles, weight), _counted(jnp.broadcast_to(weight, gradient.shape), roles, weight)
+
+
+def unit_curvature(site: Site, whole: bool) -> Curvature:
+    """Each row's weight as its curvature, which makes a tree a least-squares fit to the pseudo-residuals."""
+    gradient, diagonal = _least_squares(site.here.gradient, site.roles, site.objective.weight)
+    return Curvature(gradient, None, diagonal, np.zeros(len(gradient), bool), None, None)

@@ -1,88 +1,160 @@
-"""Many line searches at once, each by the sign of its slope, so that kinks and plateaus need no special case."""
+"""Many line searches at once. Leaves, the start and learned fields all use it.
+
+A search walks out from a short first step, doubling it for as long as the loss keeps falling. It stops at the first
+step where the slope has turned, the value has risen, or either is not finite. So it finds the nearest minimum, and
+never jumps a barrier or a period. Kinks and plateaus need no special case.
+
+A *rough* search then interpolates between its last two steps, which are the first one times powers of two. Its answer
+is a formula in the loss's values and slopes there, and can be differentiated exactly. A *close* search goes on to
+narrow that bracket, by secants and halving.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.typing import ArrayLike
+import numpy as np
+
+from jaxboost.compiler.programs import Small, held_fixed, while_loop, xp
 
 MOST_PASSES = 100
+RETREAT = 4  # a first step that was too long is divided by this
+
+
+class Trial(NamedTuple):
+    """The loss at one step. Its change and slope are in units of the steepness at step 0."""
+
+    step: Small
+    change: Small
+    slope: Small
 
 
 class Bracket(NamedTuple):
-    """Where each search stands. Slopes are relative to the slope at 0, which is -1."""
+    """Where each search stands."""
 
-    step: Array  # the next step to try; in the end, the answer
-    low: Array  # still descending here
-    high: Array  # no longer descending, or not finite, here; infinite until such a step is found
-    low_slope: Array
-    high_slope: Array
-    done: Array
+    near: Trial  # the furthest step at which the loss still falls
+    far: Trial  # the nearest at which it does not; infinite until one is found
+    estimate: Small  # of the minimum
+    next_step: Small
+    done: Small
+
+    @property
+    def is_open(self) -> Small:
+        return xp.isinf(self.far.step)
+
+    @property
+    def turns(self) -> Small:
+        """Whether the slope changes sign between the two ends, so that they can be interpolated."""
+        return (self.far.slope >= 0) & xp.isfinite(self.far.slope + self.far.change)
 
 
-def line_search(
-    slope: Callable[[Array], Array],
-    slope_at_zero: Array,
-    first: ArrayLike,
-    tolerance: ArrayLike,
-    slack: ArrayLike = 0,
-    capped: ArrayLike = False,
-    passes: ArrayLike = MOST_PASSES,
+def interpolated(near: Trial, far: Trial) -> Small:
+    """Newton's step from the middle, on the loss averaged between two trials across which the slope turns.
+
+    It is exact for a parabola. Unlike a secant, it also follows any kinks between the two as they move. Two other
+    estimates cap it where the loss is far from a parabola: at a kink close to `near`, as with a tie, and at a wall.
+    """
+    width, change, rise = far.step - near.step, far.change - near.change, far.slope - near.slope
+    newton = width / 2 - change / rise
+    tangents_meet = (far.slope * width - change) / rise
+    by_values_alone = ratio(-near.slope * width * width / 2, change - near.slope * width)
+    longest = 2 * xp.minimum(tangents_meet, xp.where(by_values_alone > 0, by_values_alone, width))
+    return near.step + xp.maximum(xp.minimum(xp.minimum(newton, longest), width), 0)
+
+
+# From steps, the change in the loss and its slope there. The change is None where searches share their rows, so that
+# it cannot be credited to any one. One call is one pass over the rows.
+Measure = Callable[[Small], tuple[Small | None, Small]]
+
+
+def _chosen(choice: Small, first: Trial, second: Trial) -> Trial:
+    return Trial(*(xp.where(choice, a, b) for a, b in zip(first, second, strict=True)))
+
+
+def _walk(
+    measure: Measure,
+    slope_at_zero: Small,
+    first: Small,
+    short_by: float,
+    decide: Callable[[Bracket, Trial, Bracket], Bracket],
 ) -> Bracket:
-    """Find the first step at which each entry of `slope(step)` stops being negative.
+    """Try steps until all are done. From the old bracket, the trial and the new one, `decide` says what is next."""
+    steepness, zero = -slope_at_zero, xp.zeros_like(slope_at_zero)
+
+    def advance(state: tuple[Small, Bracket]) -> tuple[Small, Bracket]:
+        count, old = state
+        step = xp.where(old.done, old.near.step, old.next_step)
+        change, slope = measure(step)
+        slope = slope / steepness + short_by
+        if change is None:
+            change = old.near.change + (old.near.slope + slope) / 2 * (step - old.near.step)
+        else:
+            change = change / steepness + short_by * step
+        trial, falls = Trial(step, change, slope), (slope < 0) & (change <= old.near.change)
+        near, far = _chosen(falls & ~old.done, trial, old.near), _chosen(falls | old.done, old.far, trial)
+        return count + 1, decide(old, trial, old._replace(near=near, far=far))
+
+    def goes_on(state: tuple[Small, Bracket]) -> Small:
+        return (state[0] < MOST_PASSES) & ~state[1].done.all()
+
+    unknown = zero + np.inf
+    near, far = Trial(zero, zero, zero + (short_by - 1)), Trial(unknown, unknown, unknown)
+    return while_loop(goes_on, advance, (np.int32(0), Bracket(near, far, zero, zero + first, ~(steepness > 0))))[1]
+
+
+def rough_search(
+    measure: Measure, slope_at_zero: Small, first: Small, short_by: float, suffices: Callable[[Bracket], Small]
+) -> Bracket:
+    """Bracket each minimum within a factor of a few.
 
     Args:
-        slope: The derivative along each search's direction. One call is one pass over the rows.
+        measure: The loss along each search's direction.
         slope_at_zero: Where this is not negative, the answer is 0.
-        first: The step to try first. It may be wrong by many orders of magnitude.
-        tolerance: A search ends when its slope, or its bracket, has shrunk to this share.
-        slack: The searches along the last axis all end once what they could still gain is this share of their gain.
-        capped: Searches that may not go beyond `first`. If they are still descending there, `high` stays infinite.
-        passes: After this many, every search ends at its best estimate.
+        first: The step to try first.
+        short_by: Seek the point where the slope has flattened to this share of the first one.
+        suffices: Which searches may end before they have their bracket.
     """
-    descends = slope_at_zero < 0
-    zero, tolerance = jnp.zeros_like(slope_at_zero), jnp.asarray(tolerance, slope_at_zero.dtype)
 
-    def advance(state: tuple[Array, Bracket]) -> tuple[Array, Bracket]:
-        count, old = state
-        found = slope(old.step) / -slope_at_zero
-        under = (found < -tolerance / 8) | (capped & (count == 0) & (found < 1e-3))
-        low, low_slope = jnp.where(under, old.step, old.low), jnp.where(under, found, old.low_slope)
-        high, high_slope = jnp.where(under, old.high, old.step), jnp.where(under, old.high_slope, found)
-        open_ended, width, rise = jnp.isinf(high), high - low, high_slope - low_slope
+    def decide(old: Bracket, trial: Trial, new: Bracket) -> Bracket:
+        estimate, retreat = xp.where(new.turns, interpolated(new.near, new.far), new.near.step), new.far.step / RETREAT
+        next_step = xp.where(new.is_open, 2 * new.near.step, retreat)
+        new = Bracket(new.near, new.far, estimate, next_step, old.done | (estimate >= retreat))
+        return new._replace(done=new.done | suffices(new))
 
-        # A slope near zero on the far side may be the tail of a bounded loss, so only the near side can end a search.
-        done = old.done | (under & (found >= -tolerance)) | jnp.where(open_ended, capped, width <= tolerance * high)
-        done |= count + 1 >= passes
-        if zero.ndim:
-            steepest = jnp.where(
-                high_slope > 0, jnp.maximum(high_slope, -low_slope), jnp.where(high_slope <= 0, 1, jnp.inf)
-            )
-            at_stake = jnp.where(done, 0, jnp.where(open_ended, 4 * low * -low_slope, width * steepest))
-            gained = jnp.where(old.done, old.step, low)
-            done |= (jnp.where(descends, (at_stake - slack * gained) * -slope_at_zero, 0)).sum(-1, keepdims=True) < 0
-
-        crossing = jnp.where(high_slope > 0, low - width * low_slope / rise, low)
-        beyond = jnp.where(
-            capped, low, low / jnp.maximum(1 + low_slope, 0.5)
-        )  # stopping at `low` would always be short
-        answer = jnp.where(open_ended, beyond, jnp.where(under & (high_slope < 1e-3), low, crossing))
-        halved = jnp.abs(found) < jnp.abs(jnp.where(under, old.low_slope, old.high_slope)) / 2
-        trust_secant = (high_slope > 0) & (high_slope < 1e3) & (halved | (width < (old.high - old.low) / 2))
-        middle = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), low + width / 2)
-        inside = jnp.where(trust_secant, crossing - width * tolerance / 2 / rise, jnp.where(low == 0, high / 4, middle))
-        far = low * jnp.exp2(jnp.minimum(1 + count * count / 2, 16)).astype(low.dtype)
-        new = Bracket(
-            jnp.where(done, answer, jnp.where(open_ended, far, inside)), low, high, low_slope, high_slope, done
-        )
-        return count + 1, jax.tree.map(lambda kept, changed: jnp.where(old.done, kept, changed), old, new)
-
-    start = Bracket(jnp.where(descends, first + zero, 0), zero, zero + jnp.inf, zero - 1, zero + jnp.inf, ~descends)
-    return jax.lax.while_loop(lambda state: ~state[1].done.all(), advance, (jnp.int32(0), start))[1]
+    return _walk(measure, slope_at_zero, first, short_by, decide)
 
 
-def finest_tolerance(dtype: jnp.dtype) -> float:
+def close_search(measure: Measure, slope_at_zero: Small, first: Small, tolerance: float) -> Small:
+    """Find each minimum, until its slope or its bracket has shrunk to `tolerance`."""
+
+    def decide(old: Bracket, trial: Trial, new: Bracket) -> Bracket:
+        near, far = new.near, new.far
+        width = far.step - near.step
+        secant = xp.where(new.turns, near.step - near.slope * width / (far.slope - near.slope), near.step)
+        old_slope = xp.where(trial.step == near.step, old.near.slope, old.far.slope)
+        secants_work = (abs(trial.slope) < abs(old_slope) / 2) | (width < (old.far.step - old.near.step) / 2)
+        trusts_secant = secants_work & (secant > near.step + width / 1000) & (secant < far.step)
+        halfway = xp.where(near.step > 0, near.step + width / 2, far.step / RETREAT)
+        next_step = xp.where(new.is_open, 2 * near.step, xp.where(trusts_secant, secant, halfway))
+
+        # A level slope is no minimum if it is on a plateau far beyond one.
+        is_level = (abs(far.slope) <= tolerance) & (far.change <= -far.step / 4)
+        is_narrow = ~new.is_open & (width <= tolerance * xp.maximum(far.step, first / 1000))
+        done = old.done | is_level | is_narrow | (near.slope >= -tolerance)
+        return Bracket(near, far, xp.where((near.step > 0) | is_level, secant, 0), next_step, done)
+
+    return _walk(measure, slope_at_zero, first, 0.0, decide).estimate
+
+
+def finest_tolerance(dtype: np.dtype) -> float:
     """About the least that rounding lets a search reach."""
-    return 1e-6 if dtype == jnp.float32 else 1e-11
+    return 1e-6 if dtype == np.float32 else 1e-11
+
+
+def power_of_two(values: Small) -> Small:
+    """The greatest power of two that is no more than each value. Its derivative is zero."""
+    return xp.ldexp(xp.ones_like(values), xp.frexp(held_fixed(values))[1] - 1)
+
+
+def ratio(top: Small, bottom: Small) -> Small:
+    """`top / bottom`, or 0 where `bottom` is not positive."""
+    return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), 0)

@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.compiler.fork import refuse_if_forked
+from jaxboost.compiler.programs import from_host
+from jaxboost.data.dataset import Dataset
 from jaxboost.inspection.importance import checked_index
 from jaxboost.inspection.splits import shortened
 from jaxboost.loss import BatchLoss, GroupLoss, Loss, as_loss, loss_name, overrides
 from jaxboost.model.model import Model
+from jaxboost.objective.check.explorer import Explorer, scores_near
 from jaxboost.plot.style import legend, new_axes
 
 _POINTS = 600  # an even count steps over the minimum, where a kink would show as a spike
@@ -38,13 +42,14 @@ def loss(
         output: The output to vary.
         ax: Three axes to draw on.
     """
+    refuse_if_forked("plot.loss")
     several = loss.values() if isinstance(loss, Mapping) else loss if isinstance(loss, list | tuple) else [loss]
     losses = [_with_scores(getattr(each, "model_", each), raw) for each in several]
     names = list(loss) if isinstance(loss, Mapping) else [loss_name(each) for each, _ in losses]
     with jax.enable_x64():
         y = jax.tree.map(jnp.asarray, y, is_leaf=lambda node: isinstance(node, list))
         functions = [_along(each, y, held, checked_index(output, len(held), "output")) for each, held in losses]
-        scores = np.linspace(*(_around_minimum(functions[0][0]) if between is None else between), _POINTS)
+        scores = np.linspace(*(_around_minimum(functions[0][0], y) if between is None else between), _POINTS)
         curves = []
         for value, own in functions:
             shown = [value, jax.grad(value), jax.grad(jax.grad(value)), *([own] if own else [])]
@@ -97,19 +102,18 @@ def _along(loss: Loss, y: Any, held: np.ndarray, output: int) -> tuple[Callable[
     return value, curvature if overrides(loss, "curvature") else None
 
 
-def _around_minimum(value: Callable[[Array], Array]) -> tuple[float, float]:
+def _around_minimum(value: Callable[[Array], Array], y: Any) -> tuple[float, float]:
     """Scores around the loss's minimum, or around zero if it keeps falling to one side."""
-    sizes = np.geomspace(1e-2, 1e12, 20_000)
-    scores = np.concatenate([-sizes[::-1], [0], sizes])
-    evaluate = jax.jit(jax.vmap(value))
-    values = np.asarray(evaluate(scores))
-    values = np.where(np.isfinite(values), values, np.inf)
-    best, ends = values.argmin(), values[np.isfinite(values)][[0, -1]] if np.isfinite(values).any() else values
-    has_minimum = values[best] < ends.min() - 1e-9
-    centre = float(scores[best]) if has_minimum else 0.0
+    # The search takes hints from the targets, so it is given them, though `value` has them already.
+    data = Dataset(np.zeros((1, 1)), tuple(np.asarray(field, float).reshape(1, -1) for field in jax.tree.leaves(y)))
+    with from_host():
+        start = Explorer(as_loss(lambda raw, _: value(raw)), data, 1).find_start()
+        has_minimum = not (start.held.any() or start.is_unbounded)
+        centre = scores_near(start, np.zeros((1, 1))).item() if has_minimum else 0.0
     reach = max(4, abs(centre) / 2)
-    nearby = np.linspace(centre - reach, centre + reach, len(scores))
-    rises = np.asarray(evaluate(nearby)) - values[best]
+    nearby = np.linspace(centre - reach, centre + reach, 20_001)
+    values = np.asarray(jax.jit(jax.vmap(value))(nearby))
+    rises = values - values[len(values) // 2]
     if has_minimum and (shown := nearby[rises <= 3 * np.fmin(rises[0], rises[-1])]).size > 1:
         return shown[0], shown[-1]  # leaves out a wall that would dwarf the rest
     return centre - reach, centre + reach

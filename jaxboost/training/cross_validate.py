@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
-from jaxboost.boosting.core import precision_of, set_up
+from jaxboost.boosting.setup import precision_of, start_on
 from jaxboost.boosting.signatures import passes_on
 from jaxboost.data.dataset import HELD_OUT, Dataset
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
-from jaxboost.training.bounds import with_bounds
 from jaxboost.training.fit import (
     Metrics,
     as_dataset,
@@ -29,6 +28,8 @@ from jaxboost.training.fit import (
 from jaxboost.training.folds import Fold, Folds, kept_rows, n_given_rows, read_folds
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import ProgressBar
+from jaxboost.training.origin import Origin
+from jaxboost.training.pinning import pinned_fields
 from jaxboost.training.run import Run
 from jaxboost.training.stopping import MOST_ROUNDS, EarlyStopping
 
@@ -111,23 +112,25 @@ def cross_validate(
     about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group}
     data = as_dataset(X, y, config, categorical_features, None, about_rows, drop_weightless=False)
 
+    origin = Origin.of(data, loss, config, metrics)
+    data, setup = origin.data, origin.setup.with_plan(validation_part=HELD_OUT)
     with precision_of(data):
-        setup = set_up(data, loss, config, metrics)
         watched = "held_out" + metric_suffix(setup, stop_on)
         splits = read_folds(folds, data, int(setup.plan.seed), stratify)
-        runs = [Run(setup, split.of(data)) for split in splits]
+        # Each fold has a start of its own, so that nothing of its held-out rows is in its scores.
+        runs = [Run(Origin(rows, setup, start_on(setup, rows))) for rows in (split.of(data) for split in splits)]
         if is_number(config.n_estimators):
             most_rounds = wait = int(config.n_estimators)
         else:
             most_rounds, wait = MOST_ROUNDS, patience(setup)
         stopping = EarlyStopping(early_stopping_rounds or wait)
         train(runs, most_rounds, ProgressBar(verbose, "cross-validating", None), stopping, watched)
-    best = stopping.chosen_rounds()
-    models = [with_bounds(run.model(best), run.problem, run.data) for run in runs]
-    losses = np.stack([run.losses[: len(stopping.curve)] for run in runs])
+        best = stopping.chosen_rounds()
+        models = [run.model(best, pinned_fields([run], best)) for run in runs]
+    losses = np.stack([run.record.losses[: len(stopping.curve)] for run in runs])
     history = setup.history(losses, setup.parts | {"held_out": HELD_OUT})
     raw = _out_of_fold(data, models, splits)
-    return CrossValidation(best, history, raw, models, settings_used(config, data, models[0]))
+    return CrossValidation(best, history, raw, models, settings_used(config, setup, models[0]))
 
 
 def _out_of_fold(data: Dataset, models: list[Model], splits: list[Fold]) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.boosting.core import Setup
+from jaxboost.boosting.setup import Setup
 from jaxboost.compiler.tracing import Traced
 from jaxboost.data.dataset import Dataset
 from jaxboost.kernels import Kernels
@@ -54,9 +54,9 @@ def _pieces(value: Any, callers: tuple[Any, ...]) -> Iterator[Any]:
         return
     parts: Any
     if isinstance(value, Traced):
-        parts = value.constants, value.code.description
+        parts = value.constants, value.code.key.description
     elif isinstance(value, types.FunctionType):  # such as an optimizer's, whose rate is in its closure
-        parts, callers = (value.__qualname__, *_enclosed(value)), (*callers, value)
+        parts, callers = (value.__module__, value.__qualname__, *_enclosed(value)), (*callers, value)
     elif isinstance(value, Mapping):
         parts = list(value.items())
     elif isinstance(value, set | frozenset):

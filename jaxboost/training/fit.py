@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxboost import limits
 from jaxboost.boosting import defaults
 from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
-from jaxboost.boosting.core import Setup, precision_of, set_up
+from jaxboost.boosting.setup import Setup, precision_of
 from jaxboost.boosting.signatures import passes_on
 from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import Dataset, is_traced
@@ -27,6 +27,7 @@ from jaxboost.parallel.processes import Processes
 from jaxboost.training.continuing import class_codes, continued_config, continued_loss, refuse_labels
 from jaxboost.training.folds import Folds, read_folds
 from jaxboost.training.monitor import Callback
+from jaxboost.training.origin import Origin
 from jaxboost.training.stages import Schedule, Stages
 from jaxboost.training.stopping import MOST_ROUNDS
 
@@ -116,22 +117,28 @@ def fit(
     about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group, "eval_set": eval_set, "mesh": mesh}
     data = as_dataset(X, y, config, categorical_features, init_model, about_rows, drop_weightless=True)
 
-    with precision_of(data), processes.holding_interrupts():
-        setup = set_up(data, loss, config, metrics)
-        with processes.together():
-            _check_outputs(setup, init_model)
-            schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
-        pilot_folds = None if folds is None else read_folds(folds, data, int(setup.plan.seed))
-        stages = Stages(setup, data, schedule, init_model, callbacks, verbose, checkpoint, pilot_folds)
-        model = stages.fit()
+    with processes.holding_interrupts():
+        origin = Origin.of(data, loss, config, metrics, init_model)
+        data, setup = origin.data, origin.setup
+        with precision_of(data):
+            with processes.together():
+                schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
+            pilot_folds = None if folds is None else read_folds(folds, data, int(setup.plan.seed))
+            stages = Stages(origin, schedule, callbacks, verbose, checkpoint, pilot_folds)
+            model = stages.fit()
     if defaults.is_auto(config.learning_rate):
         config = config.replace(learning_rate=round(float(np.max(stages.setup.plan.rate)), 6))  # type: ignore[arg-type]
-    return model.replace(settings=settings_used(config, data, model))
+    return model.replace(settings=settings_used(config, setup, model))
 
 
-def settings_used(config: Config, data: Dataset, model: Model) -> dict[str, Any]:
+def settings_used(config: Config, setup: Setup, model: Model) -> dict[str, Any]:
     """The settings with "auto" resolved, such that `fit` with them would grow as many trees of the same kind."""
-    config = defaults.complete(config, data.n_rows, model.n_features, model.n_outputs)
+    grow = setup.plan.grow
+    suited = {"max_leaves": int(grow.max_leaves) or None, "reg_lambda": float(grow.reg_lambda)}
+    config = config.replace(
+        **{name: value for name, value in suited.items() if defaults.is_auto(getattr(config, name)) and value}
+    )
+    config = defaults.complete(config, setup.layout.sizes[0], model.n_features, model.n_outputs)
     return vars(config) | {"n_estimators": model.n_rounds, "max_bin": model.binner.max_bin}
 
 
@@ -260,8 +267,3 @@ def _listed_callbacks(callbacks: Any) -> tuple[Callback, ...]:
     if not all(map(callable, listed)):
         raise TypeError(f"callbacks must be a list of functions that take a jaxboost.Progress, not {callbacks!r}.")
     return listed
-
-
-def _check_outputs(setup: Setup, init_model: Model | None) -> None:
-    if init_model and setup.n_outputs != init_model.n_outputs:
-        raise ValueError(f"init_model has {init_model.n_outputs} outputs, but this fit has {setup.n_outputs}.")

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.targets import read_group
 from jaxboost.parallel.placement import outside_any_mesh, place, to_host
-from jaxboost.training.stopping import assign_folds, class_labels
+from jaxboost.training.holdout import assign_folds, class_labels, inseparable_rows
 
 _FORMS = "folds must be a number, a splitter, a list of (training rows, held-out rows), or a label for each row"
 
@@ -52,7 +52,7 @@ def read_folds(folds: Folds, data: Dataset, seed: int, stratify: ArrayLike | Non
     group = None if data.rows.group is None else np.asarray(data.rows.group)[: data.n_rows]
     strata = _strata(stratify, data)
     if isinstance(folds, numbers.Integral):
-        masks = _random_folds(int(folds), data.n_rows, seed, group, strata)
+        masks = _random_folds(int(folds), data.n_rows, seed, inseparable_rows(data), strata)
     elif isinstance(folds, Splitter):
         pairs = folds.split(
             np.empty((n_given_rows(data), 0)), _for_given_rows(strata, data), _for_given_rows(group, data)
@@ -108,8 +108,6 @@ def _strata(stratify: ArrayLike | None, data: Dataset) -> np.ndarray | None:
 def _random_folds(
     count: int, n_rows: int, seed: int, group: np.ndarray | None, strata: np.ndarray | None
 ) -> list[Fold]:
-    if group is not None:
-        group = np.unique(group, return_inverse=True)[1]  # dropped rows may have left gaps
     most = n_rows if group is None else group.max() + 1
     if not 2 <= count <= most:
         raise ValueError(f"folds must be from 2 to {most:,}, the number of rows or groups, not {count}.")

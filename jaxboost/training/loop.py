@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxboost.boosting.core import Setup
+from jaxboost.boosting.setup import Setup
 from jaxboost.data.dataset import HELD_OUT
 from jaxboost.training.checkpoint import Checkpoint
 from jaxboost.training.monitor import Callback, Progress, ProgressBar, wants_stop
-from jaxboost.training.run import MOST_ROUNDS_AT_ONCE, Run
+from jaxboost.training.run import MOST_ROUNDS_AT_ONCE, Record, Run
 from jaxboost.training.stopping import EarlyStopping
 
-_SECONDS_AT_ONCE = 2.0  # how long progress and Ctrl-C may wait; each call must also page in its scratch memory afresh
+_SECONDS_AT_ONCE = 2.0  # how long progress and Ctrl-C may wait
 
 
 def train(
@@ -26,32 +26,28 @@ def train(
     callbacks: Sequence[Callback] = (),
     checkpoint: Checkpoint | None = None,
 ) -> None:
-    """Advance `runs` side by side to `n_rounds`, or until their mean `watched` loss stops falling.
-
-    A run may go a few rounds past the one at which `stopping` stopped; its choice does not depend on how many.
-    """
+    """Advance `runs` side by side to `n_rounds`, or until their mean `watched` loss stops falling."""
     lead, processes = runs[0], runs[0].data.processes
     with_held_out = stopping is not None and watched.startswith("held_out")
 
-    def follow(losses: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        history = _mean_history(lead.setup, losses, with_held_out)
-        for loss in history[watched] if stopping else ():
-            if stopping and not stopping.stopped:
-                stopping.update(float(loss))
-        return history
+    def follow(records: Sequence[Record]) -> dict[str, np.ndarray]:
+        if stopping is not None:
+            stopping.follow(_mean_history(lead.setup, [each.steady for each in records], with_held_out)[watched])
+        return _mean_history(lead.setup, [each.losses for each in records], with_held_out)
 
     def finished() -> bool:
         return lead.n_rounds >= n_rounds or (stopping is not None and stopping.stopped)
 
     if checkpoint is not None:
         checkpoint.restore(runs)
-        follow([run.losses for run in runs])
-    pace = 1
+        follow([run.record for run in runs])
+    at_once = 1
     with contextlib.closing(bar):
         while not finished():
-            count, began = min(pace, n_rounds - lead.n_rounds), time.perf_counter()
+            sure_to_run = n_rounds if stopping is None else min(n_rounds, stopping.earliest_stop)
+            count, began = min(at_once, sure_to_run - lead.n_rounds), time.perf_counter()
             history = follow([run.advance(count) for run in runs])
-            pace = 1 if callbacks else _pace(count, time.perf_counter() - began)
+            at_once = 1 if callbacks else _rounds_at_once(count, time.perf_counter() - began)
             latest = {name: float(values[-1]) for name, values in history.items()}
             with processes.together():
                 if processes.rank == 0:
@@ -59,15 +55,17 @@ def train(
                 model_so_far = functools.partial(lead.model, lead.n_rounds)
                 stop = wants_stop(callbacks, Progress(lead.n_rounds, latest, model_so_far))
             # Clocks and callbacks differ from process to process, yet all must do the same next.
-            paces, stops, dues = zip(*processes.share((pace, stop, bool(checkpoint and checkpoint.due))), strict=True)
+            wishes, stops, dues = zip(
+                *processes.share((at_once, stop, bool(checkpoint and checkpoint.due))), strict=True
+            )
             if any(stops):
                 return  # unsaved, so that a resumed fit reaches this round again and can stop on it again
             if checkpoint is not None and (any(dues) or finished()):
                 checkpoint.save(runs)
-            pace = min(paces)
+            at_once = min(wishes)
 
 
-def _pace(count: int, seconds: float) -> int:
+def _rounds_at_once(count: int, seconds: float) -> int:
     """The number of rounds to run next, given that the last `count` took `seconds`."""
     return int(np.clip(count * _SECONDS_AT_ONCE / seconds, 1, MOST_ROUNDS_AT_ONCE))
 

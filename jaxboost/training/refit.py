@@ -1,6 +1,6 @@
 """Refitting all of a model's leaves together, with its splits held fixed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.boosting import rounds
 from jaxboost.boosting.config import Config
-from jaxboost.boosting.core import precision_of, set_up
 from jaxboost.boosting.diagnosis import explain_failure
-from jaxboost.compiler.tracing import run
-from jaxboost.data.dataset import Dataset
+from jaxboost.boosting.setup import precision_of
+from jaxboost.boosting.state import Carry, Problem
+from jaxboost.compiler.programs import Small, run
+from jaxboost.data.dataset import TRAIN, Dataset
 from jaxboost.kernels.interface import Structure
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
-from jaxboost.objective.solvers import Optimizer
+from jaxboost.objective.directions import along, moves
 from jaxboost.objective.solvers.optimizer import minimise
-from jaxboost.training.bounds import with_bounds
 from jaxboost.training.continuing import class_codes, continued_config
 from jaxboost.training.fit import default_loss
+from jaxboost.training.origin import Origin
 from jaxboost.trees.monotone import enforce_monotone
 
 
@@ -29,9 +29,11 @@ from jaxboost.trees.monotone import enforce_monotone
 @dataclass(frozen=True)
 class _Ensemble:
     trees: Structure
-    leaf: Array  # (rounds, T, rows)
-    values: Array  # (rounds, K, L)
-    start: Array
+    leaf: Small  # (rounds, T, rows)
+    values: Small  # (rounds, K, L)
+    directions: Small | None
+    optimizer: Any = field(metadata={"static": True})
+    steps: int = field(metadata={"static": True})
 
 
 def refit(
@@ -79,52 +81,62 @@ def refit(
     if isinstance(solver, str):
         raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(0.05), not {solver!r}.")
     config = Config(leaf_solver=solver, leaf_steps=steps, monotone_constraints=monotone_constraints)
+    config = config.replace(leaf_solver="auto")  # the optimizer has been checked, and grows no trees
     config, y = continued_config(config, model), class_codes(model, y, sample_weight)
     data = Dataset(X, y, sample_weight=sample_weight, offset=offset, group=group, binner=model.binner)
+    origin = Origin.of(data, default_loss(loss, model), config, {}, model)
+    data, setup, forest = origin.data, origin.setup, model.forest
     with precision_of(data):
-        setup, dtype = set_up(data, default_loss(loss, model), config, {}), data.layout.dtype
-        leaf = model.forest.leaves(np.asarray(data.rows.table.bins))
-        ensemble = _Ensemble(model.trees, leaf, np.array(model.values, dtype), np.array(model.start, dtype))  # type: ignore[arg-type]
-        values, start, carry, healthy = run(_refit, setup.on(data), ensemble)
-        if not healthy:
-            raise explain_failure(setup.on(data), carry, data)
-        fitted = {"values": np.asarray(values), "start": np.asarray(start), "loss": setup.loss(carry.yardstick)}
-        model = model.replace(**fitted, history={}, bounds=None, link=model.link if loss is None else None)
-        model = model.replace(constraints=setup.constraints.as_settings())
-        return with_bounds(model, setup.on(data), data)
+        problem, carry, dtype = setup.on(data), origin.carry(), data.layout.dtype
+        if not np.isfinite(np.asarray(carry.reading.gradient)).all():
+            raise explain_failure(problem, carry, data)
+        leaf = forest.leaves(np.asarray(data.rows.table.bins))
+        directions = None if forest.directions is None else np.asarray(forest.directions, dtype)
+        ensemble = _Ensemble(forest.trees, leaf, np.array(forest.values, dtype), directions, solver, steps)
+        values, shift = map(np.asarray, run(_refit, problem, carry, ensemble))
+    return model.replace(
+        forest=forest.replace(values=values, start=np.asarray(forest.start, dtype) + shift),
+        loss=setup.loss(carry.reference),
+        history={},
+        link=model.link if loss is None else None,
+        bounds=model.bounds if loss is None else None,
+        constraints=setup.constraints.as_settings(),
+    )
 
 
-def _refit(problem: rounds.Problem, ensemble: _Ensemble) -> tuple[Array, Array, rounds.Carry, Array]:
-    kernels, rows, solver = problem.objective.kernels, problem.rows, problem.plan.solver
-    assert isinstance(solver, Optimizer)
-    zeros = jnp.zeros((len(ensemble.start), len(rows.weight)), ensemble.start.dtype)
+def _refit(problem: Problem, carry: Carry, ensemble: _Ensemble) -> tuple[Array, Array]:
+    """The new leaf values, and how far the start moves."""
+    objective = problem.on_part(carry.applied_to(problem.objective), TRAIN).replace(parameters=carry.reference)
+    kernels, here = objective.kernels, objective.read(carry.reading.scores)
+    n_rounds, _, n_leaves = ensemble.values.shape
 
     def summed(values: Array) -> Array:
-        add = jax.checkpoint(lambda total, each: (total + kernels.leaf_values(*each), None))
-        return jax.lax.scan(add, zeros, (values, ensemble.leaf))[0]
+        @jax.checkpoint
+        def add_round(total: Array, round: tuple[Array, Array, Array | None]) -> tuple[Array, None]:
+            return total + moves(round[2], kernels.leaf_values(*round[:2])), None
 
-    raw = summed(ensemble.values) + ensemble.start[:, None] + (0 if rows.offset is None else rows.offset)
-    carry = rounds.resume(problem, raw)
-    objective = rounds.training_objective(problem, carry.yardstick)
-    before, slopes = objective.terms(raw), jnp.abs(objective.gradient(raw)).sum(1)
+        return jax.lax.scan(add_round, jnp.zeros_like(here.scores), (values, ensemble.leaf, ensemble.directions))[0]
 
-    n_rounds, _, n_leaves = ensemble.values.shape
-    weights = jax.lax.map(lambda leaf: kernels.leaf_sums(zeros + objective.weight[None], leaf, n_leaves), ensemble.leaf)
+    row_weight = jnp.broadcast_to(objective.weight, here.scores.shape)
+    weights = jax.lax.map(lambda leaf: kernels.leaf_sums(row_weight, leaf, n_leaves), ensemble.leaf)
     typical = (jnp.abs(ensemble.values) * weights).sum((0, 2)) / weights.sum((0, 2))
-    unit = jnp.where(typical > 0, typical, 1)[None, :, None]
+    unit = jnp.where(typical > 0, typical, 1)
+    last_directions = None if ensemble.directions is None else ensemble.directions[-1]
+    scale = jnp.abs(along(last_directions, here.gradient)).sum(1) @ unit
 
-    def moves(point: Array) -> tuple[Array, Array]:  # the last row moves the start, as far as all the trees could
-        return point[:-1] * unit, (point[-1:] * unit)[0, :, 0] * max(n_rounds, 1) ** 0.5
+    def changes(point: Array) -> tuple[Array, Array]:
+        """The last row of a point moves the start, as far as all the trees could."""
+        shift = moves(last_directions, point[-1, :, :1] * unit[:, None])[:, 0] * max(n_rounds, 1) ** 0.5
+        return point[:-1] * unit[:, None], shift
 
-    def change(point: Array) -> Array:
-        values, start = moves(point)
-        scale = (slopes * unit[0, :, 0]).sum()
-        return kernels.row_sums(objective.terms(raw + summed(values) + start[:, None]) - before) / scale
+    def rise(point: Array) -> Array:
+        values, shift = changes(point)
+        return kernels.row_sums(objective.values(here.scores + summed(values) + shift[:, None]) - here.values) / scale
 
-    origin = jnp.zeros((n_rounds + 1, *ensemble.values.shape[1:]), raw.dtype)
-    values, start = moves(minimise(change, origin, solver.optimizer, solver.steps))
+    origin = jnp.zeros((n_rounds + 1, *ensemble.values.shape[1:]), here.scores.dtype)
+    values, shift = changes(minimise(rise, origin, ensemble.optimizer, ensemble.steps))
     values += ensemble.values
     if problem.plan.monotone is not None:
         trees = jax.tree.map(lambda a: jnp.broadcast_to(a, (*values.shape[:2], *a.shape[2:])), ensemble.trees)
         values = jax.vmap(jax.vmap(enforce_monotone), (0, 0, 0, None))(trees, values, weights, problem.plan.monotone)
-    return values, ensemble.start + start, carry, jnp.isfinite(before.sum() + slopes.sum())
+    return values, shift

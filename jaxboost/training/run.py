@@ -1,166 +1,201 @@
-"""Boosting driven from the host, a few rounds at a time, with one compiled program for any round count."""
+"""One sequence of rounds, a few at a time, with everything that it has produced kept on the host."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
 
-from jaxboost.boosting import rounds
-from jaxboost.boosting.core import Setup, begin, settled
 from jaxboost.boosting.diagnosis import explain_failure
-from jaxboost.boosting.rounds import Carry, Problem, Report
-from jaxboost.compiler.tracing import compiled, run
-from jaxboost.data.dataset import Dataset
-from jaxboost.kernels.memory import explain_exhaustion, release_freed_memory
+from jaxboost.boosting.driving import host_can_drive, settled
+from jaxboost.boosting.rounds import boost_round
+from jaxboost.boosting.setup import forest_of
+from jaxboost.boosting.state import Carry, Problem, Report
+from jaxboost.compiler.programs import Small, fetched, from_host, program
+from jaxboost.kernels.memory import explain_exhaustion
 from jaxboost.model.model import Model, joined
+from jaxboost.objective.learned import as_vector, with_vector
+from jaxboost.objective.seam import Parameters
 from jaxboost.parallel.placement import from_own_share, own_share
-from jaxboost.parallel.sharded import split_along
-from jaxboost.training.bounds import bounded_losses
+from jaxboost.training.origin import Origin
+from jaxboost.trees.forest import Forest
 
 MOST_ROUNDS_AT_ONCE = 32
-_MANY_ROWS = 500_000
-
-Log = tuple[Report, tuple[Array, ...]]  # a round's report, and the loss's parameters after it
 
 
-def _advance(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array, Log]:
-    """Run `count` rounds, or up to the first that is not healthy or has a loss of NaN. Also returns how many ran."""
-    one_round = jax.jit(lambda problem, carry: rounds.boost_round(problem, carry))  # traced once, used twice
+class Record(NamedTuple):
+    """What some rounds leave beside their trees. Each array has a first axis for the rounds."""
 
-    def add_round(state: tuple[Carry, Array, Log]) -> tuple[Carry, Array, Log]:
+    losses: np.ndarray  # (1 + metrics, parts)
+    steady: np.ndarray  # the same in float64, with the loss summed from its changes: what early stopping follows
+    paces: np.ndarray | None
+    parameters: Parameters  # the loss's leaves, where it adapts or learns
+    validated: np.ndarray | None  # the learned ones, as the reported losses used them
+
+
+class _Entry(NamedTuple):
+    report: Report
+    parameters: Parameters
+    validated: Small | None
+
+
+def _one_round(problem: Problem, carry: Carry) -> tuple[Carry, _Entry]:
+    carry, report = boost_round(problem, carry)
+    hooks = problem.hooks
+    parameters = fetched(carry.parameters) if hooks.adapt is not None or any(hooks.learned) else ()
+    return carry, _Entry(
+        report, parameters, as_vector(fetched(carry.reference), hooks.learned) if any(hooks.learned) else None
+    )
+
+
+def _rounds_from_host(problem: Problem, carry: Carry, count: int) -> tuple[Carry, _Entry]:
+    """Run `count` rounds, or up to the first that is not healthy."""
+    entries: list[_Entry] = []
+    with from_host():
+        carry = carry.ready()
+        while len(entries) < count and (not entries or entries[-1].report.healthy):
+            carry, entry = _one_round(problem, carry)
+            entries.append(entry)
+    return carry, jax.tree.map(lambda *each: np.stack(each), *entries)
+
+
+def _rounds_inlined(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array, _Entry]:
+    """The same as one program, for any count up to MOST_ROUNDS_AT_ONCE. Also returns how many ran."""
+    one_round = jax.jit(lambda problem, carry: _one_round(problem, carry))  # traced once, used twice
+
+    def add_round(state: tuple[Carry, Array, _Entry]) -> tuple[Carry, Array, _Entry]:
         carry, done, log = state
-        carry, report = settled(problem, *one_round(problem, carry))
-        entry = report, carry.parameters
+        carry, entry = settled(problem, one_round(problem, carry))
         return (
             carry,
             done + 1,
             jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, done, 0), log, entry),
         )
 
-    def goes_on(state: tuple[Carry, Array, Log]) -> Array:
-        _, done, (reports, _) = state
-        return (done < count) & reports.healthy.all() & ~jnp.isnan(reports.losses[:, 0]).any()
+    def goes_on(state: tuple[Carry, Array, _Entry]) -> Array:
+        _, done, log = state
+        return (done < count) & log.report.healthy.all()
 
-    shapes = one_round.eval_shape(problem, carry)[1], carry.parameters
+    shapes = one_round.eval_shape(problem, carry)[1]
     log = jax.tree.map(lambda a: jnp.ones((MOST_ROUNDS_AT_ONCE, *a.shape), a.dtype), shapes)
-    return settled(problem, *jax.lax.while_loop(goes_on, add_round, (carry, jnp.int32(0), log)))
-
-
-def _compile_side_by_side(problem: Problem) -> None:
-    """Fill JAX's caches for `begin` and `_advance` at once, since compiling either leaves cores idle."""
-    if any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(problem)):
-        return  # as on a mesh: `_advance` is compiled for the carry's devices, which only running `begin` tells
-    first = compiled(begin, problem).lower(problem)
-    carry = first.out_info[0]
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(jax.enable_x64(jax.enable_x64.value)(first.compile))  # an error recurs when it is called
-        compiled(_advance, problem, carry, donate=(1,)).lower(problem, carry, np.int32(0)).compile()
-
-
-def _continue(problem: Problem, raw: Array, round: Array) -> Carry:
-    return settled(problem, rounds.resume(problem, raw)._replace(round=round))[0]
-
-
-def scores_of(model: Model, data: Dataset) -> np.ndarray:
-    """A model's scores, offsets included, for this process's share of the rows: (outputs, rows)."""
-    rows = data.rows
-    raw = np.asarray(model.forest.scores(own_share(rows.table.bins)))
-    if rows.offset is not None:
-        raw += own_share(rows.offset)
-    return raw.astype(data.layout.dtype)
+    return settled(problem, jax.lax.while_loop(goes_on, add_round, (carry, jnp.int32(0), log)))
 
 
 class Run:
-    """One sequence of rounds on one Dataset, with everything that it has produced kept on the host."""
+    """Rounds on one Dataset."""
 
-    def __init__(
-        self, setup: Setup, data: Dataset, earlier: Model | None = None, raw: np.ndarray | None = None
-    ) -> None:
-        """Begin at the best constant, or go on from an `earlier` model, whose `scores_of` are `raw`."""
-        self.setup, self.data, self.problem, self.earlier = setup, data, setup.on(data), earlier
-        self.carry: Carry
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.setup, self.data = origin, origin.setup, origin.data
+        # Settings that every round passes to a compiled piece are put on the device once.
+        self.problem = self.setup.with_plan(grow=jax.device_put(self.setup.plan.grow)).on(self.data)
         with explain_exhaustion("Training", self.problem):
-            if raw is None:
-                _compile_side_by_side(self.problem)
-            if data.n_rows >= _MANY_ROWS:
-                release_freed_memory()
-            self.carry, start = run(begin, self.problem) if raw is None else self._continued(raw)
-            self.start, self.first_parameters = jax.tree.map(np.array, (start, self.carry.parameters))
-        self.logs: list[Log] = []
+            self.carry = origin.carry()
+            self._start = jax.tree.map(np.array, origin.start)
+        self._forests: list[Forest] = []
+        self._records: list[Record] = []
         self.n_rounds = 0
-        self._advance = compiled(_advance, self.problem, self.carry, donate=(1,))
-        self.advance(0)  # compiles, so that rounds are timed without it, and gives an empty model its shapes
 
-    def _continued(self, raw: Any) -> tuple[Carry, Any]:
-        assert self.earlier is not None
-        if (mesh := self.data.layout.mesh) is not None:
-            raw = from_own_share(raw, NamedSharding(mesh, split_along(1)), (len(raw), len(self.data.rows.weight)))
-        return run(_continue, self.problem, raw, np.int32(self.earlier.n_rounds)), self.earlier.start
-
-    def advance(self, count: int) -> np.ndarray:
-        """Run `count` more rounds, at most MOST_ROUNDS_AT_ONCE. Returns their losses, (count, 1 + metrics, parts)."""
-        end = self.n_rounds + count
-        losses = [self._advance_up_to(count)]
-        while self.n_rounds < end:
-            losses.append(self._advance_up_to(end - self.n_rounds))
-        return np.concatenate(losses)
-
-    def _advance_up_to(self, count: int) -> np.ndarray:
-        arguments = self.problem, self.carry, np.int32(count)
-        with explain_exhaustion("Training", arguments, self._advance):
-            self.carry, done, log = self._advance(*arguments)
-            done = int(done)
-        log = jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
-        if not log[0].healthy.all():
+    def advance(self, count: int) -> Record:
+        """Run `count` more rounds, from 1 to MOST_ROUNDS_AT_ONCE."""
+        if host_can_drive(self.problem):
+            with explain_exhaustion("Training", (self.problem, self.carry)):
+                self.carry, log = _rounds_from_host(self.problem, self.carry, count)
+        else:
+            log = self._advance_inlined(count)
+        if not log.report.healthy.all():
             raise explain_failure(self.problem, self.carry, self.data)
-        if np.isnan(log[0].losses[:, 0]).any() and self.problem.rows.offset is None:
-            log[0].losses[-1] = run(bounded_losses, self.problem, self.carry)
-        self.logs.append(log)
-        self.n_rounds += done
-        return log[0].losses
+        self._forests.append(forest_of(log.report, self._start.constant, self._start.domain).trimmed())
+        self._records.append(Record(log.report.losses, self._steady(log.report), log.report.pace, *log[1:]))
+        self.n_rounds += count
+        return self._records[-1]
+
+    def _advance_inlined(self, count: int) -> _Entry:
+        arguments = self.problem, self.carry, np.int32(count)
+        compiled = program(_rounds_inlined, *arguments, donate=(1,))
+        with explain_exhaustion("Training", arguments, compiled):
+            self.carry, done, log = compiled(*arguments)
+            done = int(done)
+        return jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
+
+    def _steady(self, reports: Report) -> np.ndarray:
+        steady = reports.losses.astype(np.float64)
+        changes = np.nan_to_num(reports.changes.astype(np.float64))
+        before = self._records[-1].steady[-1, 0] if self._records else steady[0, 0] - changes[0]
+        before = np.where(np.isfinite(before) | (changes[0] == 0), before, 0)  # some rows are finite, if not all
+        steady[:, 0] = np.cumsum([before, *changes], 0)[1:]
+        return steady
 
     @property
-    def losses(self) -> np.ndarray:
-        """What `advance` has returned so far, end to end."""
-        return np.concatenate([report.losses for report, _ in self.logs])
+    def record(self) -> Record:
+        """That of all the rounds so far."""
+        if not self._records:
+            empty = np.zeros((0, 1 + len(self.problem.metrics), self.problem.plan.n_parts), self.data.layout.dtype)
+            return Record(empty, empty, None, (), None)
+        self._records = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._records)]
+        return self._records[0]
 
     @property
-    def paces(self) -> np.ndarray:
-        """Each round's multiple of the learning rate for each output, if the plan has pacing."""
-        return np.concatenate([np.asarray(report.pace) for report, _ in self.logs])
+    def forest(self) -> Forest:
+        """That of all the rounds so far."""
+        if not self._forests:
+            return Forest.empty(self._start.constant, self._start.domain, self.problem.plan.n_trees)
+        self._forests = [Forest.join(self._forests)]
+        return self._forests[0]
 
-    def model(self, n_rounds: int | None = None) -> Model:
-        """The model after `n_rounds` of this run's rounds, or after all of them."""
-        reports, parameters = jax.tree.map(lambda values: values[:n_rounds], self._whole_log())
-        last = [values[-1] for values in parameters] if len(reports.values) else self.first_parameters
-        model = self.setup.model(self.start, last, reports)
-        return joined([model] if self.earlier is None else [self.earlier, model])
+    def model(self, n_rounds: int | None = None, pinned: np.ndarray | None = None) -> Model:
+        """The model after `n_rounds` of this run's rounds, or all of them, with any `pinned` learned values."""
+        record, earlier = jax.tree.map(lambda values: values[:n_rounds], self.record), self.origin.earlier
+        parameters = self._start.parameters
+        if len(record.losses) and record.parameters:
+            parameters = tuple(values[-1] for values in record.parameters)
+        if pinned is not None:
+            with from_host():
+                vector = as_vector(parameters, self.problem.hooks.learned)
+                parameters = with_vector(
+                    parameters, self.problem.hooks.learned, np.where(np.isnan(pinned), vector, pinned)
+                )
+        model = self.setup.model(self.forest.rounds(slice(n_rounds)), parameters, record.losses)
+        return joined([model]) if earlier is None else joined([earlier, model]).replace(bounds=earlier.bounds)
 
     def state(self) -> dict[str, np.ndarray]:
-        """All that has changed since the run began, with this process's share of the rows' scores."""
-        return _named({"carry": jax.tree.map(own_share, self.carry), "log": self._whole_log()})
+        """All that has changed since the run began, with this process's share of the rows' arrays."""
+        carry = jax.tree.map(lambda values: own_share(values) if isinstance(values, Array) else values, self.carry)
+        forest = self.forest
+        rounds = {
+            "trees": forest.trees,
+            "values": forest.values,
+            "directions": forest.directions,
+            "weight": forest.weight,
+        }
+        named = jax.tree.leaves_with_path({"carry": carry, "record": self.record, "forest": rounds})
+        return {_name(path): np.asarray(values) for path, values in named}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         """Take up the `state` of a run that began as this one did."""
-        now = {"carry": self.carry, "log": self.logs[0]}
-        if (names := list(_named(now))) != list(state):
-            raise ValueError("The checkpoint is from another version of jaxboost. Delete it to start afresh.")
-        saved = jax.tree.unflatten(jax.tree.structure(now), [state[name] for name in names])
-        self.carry = jax.tree.map(_placed_like, self.carry, saved["carry"])
-        self.logs, self.n_rounds = [saved["log"]], len(saved["log"][0].values)
 
-    def _whole_log(self) -> Log:
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *self.logs)
+        def saved(name: str, like: object) -> object:
+            return jax.tree.map_with_path(lambda path, _: state[_name(path)], {name: like})[name]
+
+        try:
+            self.carry = jax.tree.map(_placed_like, self.carry, saved("carry", self.carry))
+            parameters = self._start.parameters if "record/parameters/0" in state else ()
+            optional = {name: state.get(f"record/{name}") for name in ("paces", "validated")}
+            self._records = [saved("record", Record(0, 0, parameters=parameters, **optional))]  # type: ignore[arg-type,list-item]
+            rounds = {name: state.get(f"forest/{name}") for name in ("values", "directions", "weight")}
+            trees = saved("forest", {"trees": self.forest.trees})["trees"]  # type: ignore[index]
+        except KeyError:
+            raise ValueError("The checkpoint is from another version of jaxboost. Delete it to start afresh.") from None
+        self._forests = [self.forest.replace(trees=trees, **rounds)]
+        self.n_rounds = self.forest.n_rounds
 
 
-def _named(tree: object) -> dict[str, np.ndarray]:
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): a for path, a in jax.tree.leaves_with_path(tree)}
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def _placed_like(old: Array, share: np.ndarray) -> Array:
+def _placed_like(old: Small, share: np.ndarray) -> Small:
+    if not isinstance(old, Array):
+        return share
     # The copy is the device's own, which the next rounds may overwrite.
     return jnp.copy(from_own_share(share, old.sharding, old.shape) if old.committed else share)

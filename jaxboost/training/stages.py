@@ -3,27 +3,30 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxboost.boosting import defaults
-from jaxboost.boosting.core import Setup
 from jaxboost.boosting.diagnosis import why_nothing_was_learned
 from jaxboost.boosting.pacing import Pacing
-from jaxboost.data.dataset import Dataset
+from jaxboost.boosting.setup import start_on
+from jaxboost.data.dataset import HELD_OUT
+from jaxboost.kernels.memory import release_scratch
 from jaxboost.model.model import Model
 from jaxboost.training import fingerprint
-from jaxboost.training.bounds import with_bounds
 from jaxboost.training.checkpoint import Checkpoint, Choice
 from jaxboost.training.folds import Fold
+from jaxboost.training.holdout import held_out_rows
 from jaxboost.training.loop import train
 from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
-from jaxboost.training.run import Run, scores_of
-from jaxboost.training.stopping import EarlyStopping, held_out_rows
+from jaxboost.training.origin import Origin
+from jaxboost.training.pinning import pinned_fields
+from jaxboost.training.run import Run
+from jaxboost.training.stopping import EarlyStopping
 
-_PACES = "paces"
+_PACES, _PINNED = "paces", "pinned"  # what a pilot keeps beside its curves
 _ROUNDS_WITHOUT_HOLDOUT = 100  # for data with one row, or one group
 
 
@@ -40,17 +43,15 @@ class Schedule(NamedTuple):
 class Stages:
     """One call of `fit`, whose arguments have been checked."""
 
-    setup: Setup
-    data: Dataset
+    origin: Origin
     schedule: Schedule
-    earlier: Model | None
     callbacks: Sequence[Callback]
     verbose: bool | int | None
     checkpoint_path: str | os.PathLike[str] | None
     folds: Sequence[Fold] | None = None  # the user's, for the pilot
 
     def __post_init__(self) -> None:
-        self._raw = None if self.earlier is None else scores_of(self.earlier, self.data)
+        self.setup, self.data, self.earlier = self.origin.setup, self.origin.data, self.origin.earlier
         self._model_so_far: Callable[[], Model] | None = None
 
     def fit(self) -> Model:
@@ -62,75 +63,96 @@ class Stages:
             choice = self._choose(checkpoint) if piloted else Choice(schedule.most_rounds, {})
             if checkpoint is not None:
                 checkpoint.choice = choice
-            final = self._slowed(choice) if piloted and schedule.free_rate else choice
+            curves = dict(choice.curves)
+            self.setup = self.setup.with_plan(pinned=curves.pop(_PINNED, None))
+            final = Choice(choice.n_rounds, curves)
+            final = self._slowed(final) if piloted and schedule.free_rate else final
             return self._boost(final, None if piloted else schedule.patience, checkpoint)
         except KeyboardInterrupt:
             if self._model_so_far is None:
                 raise
             raise Interrupted(self._model_so_far()) from None
+        finally:
+            release_scratch()
 
     def _choose(self, checkpoint: Checkpoint | None) -> Choice:
         """The pilot: boost on one or more folds until their held-out loss stops falling."""
         most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
         if self.schedule.free_rate:
-            n_outputs, first = self.setup.n_outputs, self.earlier.n_rounds if self.earlier else 0
-            pacing = Pacing.by_held_out_rows(n_outputs, first) if n_outputs > 1 else None
-            self._change_pace(defaults.PILOT_HASTE, pacing)
-            most_rounds, patience = defaults.PILOT_ROUNDS, -(-patience // defaults.PILOT_HASTE)
+            paces = np.outer(defaults.PILOT_PACES, np.ones(self.setup.n_outputs))
+            pacing = Pacing.listed(paces, self.origin.first_round, steered=self.setup.n_outputs > 1)
+            self._change_rate(defaults.PILOT_HASTE, pacing)
+            most_rounds, patience = len(defaults.PILOT_PACES), -(-patience // defaults.PILOT_HASTE)
         if checkpoint is not None and checkpoint.choice is not None:
             return checkpoint.choice
         splits = self.folds or self._random_folds()
         if not splits:
             return Choice(min(most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
-        folds = [self._start(split.of(self.data)) for split in splits]
+        setup = self.setup.with_plan(validation_part=HELD_OUT)
+        origins = [self.origin._replace(setup=setup, data=split.of(self.data)) for split in splits]
+        if self.folds and self.earlier is None:  # a random fold has about the start of all rows, but these may not
+            origins = [origin._replace(start=start_on(setup, origin.data)) for origin in origins]
+        folds = [Run(origin) for origin in origins]
         self._model_so_far = folds[0].model
         stopping, watched = EarlyStopping(patience), "held_out" + self.schedule.suffix
         bar = ProgressBar(self.verbose, "choosing rounds", None)
         train(folds, most_rounds, bar, stopping, watched, checkpoint=checkpoint)
         model = folds[0].model()
-        self._model_so_far = lambda: model  # which lets go of the fold's rows
-        curves, n_rounds = {watched: np.array(stopping.curve)}, stopping.chosen_rounds()
+        self._model_so_far = lambda: model  # which lets go of the folds' rows
+
+        n_rounds, n_run = stopping.chosen_rounds(), len(stopping.curve)
         if n_rounds == 1 and stopping.curve[-1] > stopping.curve[0]:
             warnings.warn(
                 "The model learned next to nothing: more trees only raised the loss on held-out rows. The features may "
                 "not predict the target, or the rows may be too few or out of step with y.",
                 stacklevel=4,
             )
-        if self.setup.plan.pacing is not None:
-            curves[_PACES] = np.mean([fold.paces[: len(stopping.curve)] for fold in folds], axis=0)
+        losses = np.mean([fold.record.losses[:n_run] for fold in folds], axis=0, dtype=np.float64)
+        curves = {watched: setup.history(losses, {"held_out": HELD_OUT})[watched]}
+        if setup.plan.pacing is not None:
+            curves[_PACES] = np.mean([np.asarray(fold.record.paces)[:n_run] for fold in folds], axis=0)
+        if (pinned := pinned_fields(folds, n_rounds)) is not None:
+            curves[_PINNED] = pinned
         return Choice(n_rounds, curves)
 
     def _random_folds(self) -> list[Fold]:
         return [Fold(~mask, mask) for mask in held_out_rows(self.data.on_host(), int(self.setup.plan.seed))]
 
-    def _change_pace(self, factor: float, pacing: Pacing | None) -> None:
+    def _change_rate(self, factor: float, pacing: Pacing | None) -> None:
         rate = np.asarray(self.setup.plan.rate)
-        plan = replace(self.setup.plan, rate=(rate * factor).astype(rate.dtype), pacing=pacing)
-        self.setup = replace(self.setup, plan=plan)
+        self.setup = self.setup.with_plan(rate=(rate * factor).astype(rate.dtype), pacing=pacing)
 
     def _slowed(self, pilot: Choice) -> Choice:
-        """Go about as far as the pilot did, in smaller steps. Its curves are stretched to match."""
-        (stretch, n_rounds), curves, pacing = defaults.final_pace(pilot.n_rounds), dict(pilot.curves), None
-        if self.setup.plan.pacing is not None and _PACES in curves:
-            pacing = self.setup.plan.pacing.repeating(curves.pop(_PACES), stretch)
-        self._change_pace(1 / stretch, pacing)
-        reached = np.arange(1, n_rounds + 1) / stretch - 1
-        return Choice(n_rounds, {k: np.interp(reached, np.arange(len(c)), c, right=np.nan) for k, c in curves.items()})
+        """Go about as far as the pilot did, in smaller steps. Its paces and curves are stretched to match."""
+        steps, curves = defaults.final_steps(pilot.n_rounds), dict(pilot.curves)
+        # How many of the pilot's rounds went as far as the final ones have, after each of those.
+        reached = np.interp(
+            steps.cumsum(), [0, *defaults.PILOT_PACES.cumsum()], np.arange(len(defaults.PILOT_PACES) + 1)
+        )
+        paces = np.outer(steps / steps.mean(), np.ones(self.setup.n_outputs))
+        if _PACES in curves:
+            slowed = curves.pop(_PACES)
+            slowed = slowed / defaults.PILOT_PACES[: len(slowed), None]
+            paces *= slowed[np.clip(np.ceil(reached - 1e-9).astype(int) - 1, 0, len(slowed) - 1)]
+        self._change_rate(steps.mean(), Pacing.listed(paces, self.origin.first_round, steered=False))
+        return Choice(
+            len(steps), {k: np.interp(reached - 1, np.arange(len(c)), c, right=np.nan) for k, c in curves.items()}
+        )
 
     def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
         """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
-        run = self._start(self.data)
-        self._model_so_far = run.model
+        last_name, last_part = [*self.setup.parts.items()][-1]
         stopping = None if patience is None else EarlyStopping(patience)
-        watched = [*self.setup.parts][-1] + self.schedule.suffix
+        run = Run(self.origin._replace(setup=self.setup.with_plan(validation_part=last_part if stopping else None)))
+        self._model_so_far = run.model
         bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
-        train([run], choice.n_rounds, bar, stopping, watched, self.callbacks, checkpoint)
-        model = run.model(stopping.chosen_rounds() if stopping else None)
+        train([run], choice.n_rounds, bar, stopping, last_name + self.schedule.suffix, self.callbacks, checkpoint)
+        if stopping is None:
+            model = run.model(None, self.setup.plan.pinned)
+        else:
+            model = run.model(stopping.chosen_rounds(), pinned_fields([run], stopping.chosen_rounds()))
         _warn_if_idle(model, run)
-        return self._with_curves(with_bounds(model, run.problem, run.data), choice.curves)
-
-    def _start(self, data: Dataset) -> Run:
-        return Run(self.setup, data, self.earlier, self._raw)
+        return self._with_curves(model, choice.curves)
 
     def _with_curves(self, model: Model, curves: dict[str, np.ndarray]) -> Model:
         """The model with these curves of the new rounds in its history."""

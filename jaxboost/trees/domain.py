@@ -37,3 +37,8 @@ def out_of_domain(domain: Any, raw: Scores) -> Scores:
     xp, has_low, has_high, low, high = _edges(domain, raw)
     above, below = xp.where(has_low, raw - low, 1), xp.where(has_high, high - raw, 1)
     return xp.where(has_low | has_high, xp.log(above) - xp.log(below), raw)
+
+
+def no_edges(n_outputs: int) -> np.ndarray:
+    """The domain of a loss that is defined everywhere."""
+    return np.outer([-np.inf, np.inf], np.ones(n_outputs))

@@ -46,6 +46,21 @@ class Forest:
     weight: AnyArray | None = None
     domain: AnyArray | None = None
 
+    @classmethod
+    def empty(cls, start: np.ndarray, domain: np.ndarray | None, n_trees: int) -> "Forest":
+        """A forest of no rounds."""
+        splits = 0, n_trees, 1
+        trees = Structure._make(
+            [
+                np.zeros((*splits, 2), np.int32),
+                np.zeros(splits, np.int32),
+                np.zeros((*splits, N_BINS // 8), np.uint8),
+                np.zeros(splits, np.float32),
+                np.zeros((0, n_trees, 2), np.int32),
+            ]
+        )
+        return cls(trees, np.zeros((0, len(start), 2), start.dtype), start, domain=domain)
+
     @property
     def n_rounds(self) -> int:
         return self.values.shape[-3]

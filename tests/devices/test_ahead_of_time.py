@@ -12,8 +12,11 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxboost import Config, Dataset
-from jaxboost.boosting import core as boosting
-from jaxboost.boosting import rounds
+from jaxboost.boosting.driving import settled
+from jaxboost.boosting.rounds import boost_round
+from jaxboost.boosting.setup import set_up
+from jaxboost.boosting.state import begin, first_start
+from jaxboost.compiler.jaxprs import equations
 from jaxboost.kernels import GpuKernels, TpuKernels, cuda, native, nvrtc
 from jaxboost.kernels.host import padded_size
 from jaxboost.kernels.memory import program_bytes, readable
@@ -45,11 +48,8 @@ def traced_round(kernels, config, devices=None, n_rows=N_ROWS):
     """A round that is set up on a few rows, and traced for `n_rows` on `devices`."""
     rng = np.random.default_rng(0)
     data = Dataset(rng.normal(size=(700, N_COLUMNS)), rng.integers(0, 2, 700).astype(np.float32))
-    setup, few = (
-        boosting.set_up(data, logistic, config.replace(n_estimators=10, kernels="xla"), {}),
-        len(data.rows.weight),
-    )
-    carry = jax.eval_shape(rounds.begin, setup.on(data))[1]
+    setup, few = set_up(data, logistic, config.replace(n_estimators=10, kernels="xla"), {}), len(data.rows.weight)
+    carry = jax.eval_shape(lambda problem: begin(problem, first_start(problem)), setup.on(data))._replace(domain=None)
     mesh = devices and Mesh(np.array(devices), (ROWS,))
     kernels = ShardedKernels(kernels, mesh) if devices and len(devices) > 1 else kernels
     setup = dataclasses.replace(setup, objective=setup.objective.replace(kernels=kernels))
@@ -60,17 +60,9 @@ def traced_round(kernels, config, devices=None, n_rows=N_ROWS):
         return jax.ShapeDtypeStruct(shape, array.dtype, sharding=mesh and NamedSharding(mesh, spec))
 
     def one_round(setup, data, carry):
-        return boosting.settled(setup.on(data), *rounds.boost_round(setup.on(data), carry))
+        return settled(setup.on(data), boost_round(setup.on(data), carry))
 
     return jax.jit(one_round, donate_argnums=2).trace(*jax.tree.map(enlarged, (setup, data, carry)))
-
-
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for value in jax.tree.leaves(list(equation.params.values())):
-            if hasattr(value, "eqns"):
-                yield from equations(getattr(value, "jaxpr", value))
 
 
 def size(variable):
@@ -86,9 +78,12 @@ def test_a_round_lowers_for_a_tpu_without_scattering_or_gathering_rows():
     assert "callback" not in text
 
 
-@pytest.mark.parametrize(("config", "n_open_loops"), [(LEVEL_WISE, 1), (BEST_FIRST, 2)])
+@pytest.mark.parametrize(("config", "n_open_loops"), [(LEVEL_WISE, 2), (BEST_FIRST, 3)])
 def test_a_gpu_round_adds_no_floats_by_scatter_and_has_few_open_loops(config, n_open_loops):
-    """A branch, or each turn of a loop of unknown length, makes a GPU report to the host. One is the line search."""
+    """A branch, or each turn of a loop of unknown length, makes a GPU report to the host.
+
+    One is the line search, and one the check that the loss fell.
+    """
     found = list(equations(traced_round(GpuKernels(), config).jaxpr))
     names = [each.primitive.name for each in found]
     assert {each.outvars[0].aval.dtype.kind for each in found if each.primitive.name == "scatter-add"} == {"i"}

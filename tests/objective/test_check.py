@@ -13,7 +13,7 @@ import jaxboost
 from jaxboost import losses
 from jaxboost.loss import as_loss
 from jaxboost.objective.check import check_loss
-from jaxboost.objective.screen import screen_loss
+from jaxboost.objective.check.screen import screen_loss
 
 random = np.random.default_rng(0)
 REAL = 500 + 100 * random.normal(size=120)
@@ -70,7 +70,6 @@ class Idle(jaxboost.Loss):
 
 FAULTY = {
     "log of a zero target": (lambda raw, y: (raw - jnp.log(y)) ** 2, COUNTS, {}, ["not finite"]),
-    "no link": (lambda raw, y: raw - y * jnp.log(raw), COUNTS * (COUNTS > 3), {}, ["not finite"]),
     "where trap": (lambda raw, y: jnp.where(raw > y, jnp.sqrt(raw - y), y - raw), REAL, {}, ["gradient not finite"]),
     "root at an exact fit": (lambda raw, y: jnp.sqrt((raw - y) ** 2), REAL, {}, ["gradient not finite"]),
     "wrong rule": (lambda raw, y: square_with_half_its_slope(raw - y), REAL, {}, ["wrong gradient"]),
@@ -88,11 +87,15 @@ FAULTY = {
     "hooks": (Idle(), REAL, {}, ["curvature", "learned field"]),
     "mask ignored": (Unmasked(), CLASSES, {"group": GROUP}, ["padding counts"]),
     "padding in the softmax": (HalfMasked(), CLASSES, {"group": GROUP}, ["padding counts"]),
-    "no spread at the start": (Correlation(), REAL, {}, ["not finite"]),
     "unweighted mean": (Leaky(), REAL - 500, {}, ["weightless rows count"]),
     "wrong batch gradient": (Detached(), REAL, {}, ["wrong gradient"]),
 }
 SOUND = {
+    "no link": (lambda raw, y: raw - y * jnp.log(raw), COUNTS * (COUNTS > 3), {}),
+    "no spread at the start": (Correlation(), REAL, {}),
+    "only in float64": (lambda raw, y: jnp.log(jnp.cosh(raw - y)), REAL, {}),
+    "periodic": (lambda raw, y: 1 - jnp.cos(raw - y), REAL / 100, {}),
+    "best at infinity": (lambda raw, y: -jax.nn.sigmoid(raw) * y, REAL - 550, {}),
     "absolute": (lambda raw, y: jnp.abs(raw - y), REAL * 1e-9, {}),
     "poisson": (lambda raw, y: jnp.exp(raw) - y * raw, COUNTS, {}),
     "normal": (lambda raw, y: -stats.norm.logpdf(y, raw[0], jnp.exp(raw[1])), REAL * 1e4, {"n_outputs": 2}),

@@ -30,7 +30,7 @@ def saves(monkeypatch, tmp_path):
 
     monkeypatch.setattr(checkpoint, "write_archive", write_and_keep)
     monkeypatch.setattr(checkpoint.Checkpoint, "due", True)
-    monkeypatch.setattr(loop, "_pace", lambda *_: 2)
+    monkeypatch.setattr(loop, "_rounds_at_once", lambda *_: 2)
     return files
 
 
@@ -118,7 +118,7 @@ def test_another_fit_s_checkpoint_is_refused(change, named, tmp_path):
 
 
 def test_optimizers_and_schedules_are_told_apart_by_their_numbers():
-    from jaxboost.boosting.core import set_up
+    from jaxboost.boosting.setup import set_up
     from jaxboost.training.fingerprint import of_setup
 
     data = jb.Dataset(*cases.table(50)[:2])
@@ -147,7 +147,7 @@ def test_saving_takes_a_bounded_share_of_the_time(monkeypatch, tmp_path):
         return advance(run, count)
 
     monkeypatch.setattr(Run, "advance", timed_advance)
-    monkeypatch.setattr(loop, "_pace", lambda *_: 1)
+    monkeypatch.setattr(loop, "_rounds_at_once", lambda *_: 1)
     monkeypatch.setattr(checkpoint, "time", type("Clock", (), {"monotonic": lambda: sum(clock.values())}))
     monkeypatch.setattr(checkpoint, "write_archive", lambda _, h, __: clock.update(saves=clock["saves"] + h["round"]))
     fit_robust(valid=VALID, n_estimators=200, early_stopping_rounds=None, checkpoint=tmp_path / "fit")
@@ -168,7 +168,7 @@ def test_ctrl_c_hands_over_the_trees_so_far(valid, monkeypatch, tmp_path):
     try:
         with monkeypatch.context() as patch, pytest.raises(Interrupted, match="after 3 rounds") as caught:
             patch.setattr(Run, "advance", interrupted_advance)
-            patch.setattr(loop, "_pace", lambda *_: 1)
+            patch.setattr(loop, "_rounds_at_once", lambda *_: 1)
             fit_robust(valid=valid, checkpoint=tmp_path / "fit")
     finally:
         signal.signal(signal.SIGINT, handler)

@@ -3,7 +3,7 @@ import pytest
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import jaxboost as jb
-from jaxboost.training.stopping import held_out_rows
+from jaxboost.training.holdout import held_out_rows
 
 random = np.random.default_rng(0)
 X = random.integers(0, 6, (400, 3)).astype(float)  # every fold sees every value, so the bins are the same

@@ -9,9 +9,11 @@ import pytest
 from jax.sharding import AxisType, Mesh
 
 import jaxboost as jb
+from jaxboost.compiler.programs import program
 from jaxboost.kernels import Kernels, select
 from jaxboost.parallel.sharded import ShardedKernels
-from jaxboost.training.run import Run
+from jaxboost.training.run import Run, _rounds_inlined
+from tests.compilations import compilations
 from tests.training import cases, cluster
 
 
@@ -64,13 +66,14 @@ def on_four_devices(folder):
     runs, begin_run = [], Run.__init__
     Run.__init__ = lambda run, *arguments: begin_run(run, *arguments) or runs.append(run)
     explicit = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit,) * 2)
-    with jax.set_mesh(explicit):
+    with jax.set_mesh(explicit), compilations() as compiled:
         yield "robust", cases.summary(fit_robust(mesh=explicit))
     run = runs[0]
-    yield "compilations", run._advance._cache_size()
+    yield "compilations", compiled.count("jit(_rounds_inlined)")
     with jax.set_mesh(None):
-        yield "program", run._advance.lower(run.problem, run.carry, np.int32(1)).compile().as_text()
-    yield "shards", [shard.data.shape for shard in run.carry.raw.addressable_shards]
+        arguments = run.problem, run.carry, np.int32(1)
+        yield "program", program(_rounds_inlined, *arguments, donate=(1,)).lower(*arguments).compile().as_text()
+    yield "shards", [shard.data.shape for shard in run.carry.reading.scores.addressable_shards]
 
     auto = Mesh(np.array(jax.devices()[1:]), ("rows",), axis_types=(AxisType.Auto,))
     first = fit_groups(mesh=auto)

@@ -1,187 +1,207 @@
-"""The problem that a leaf solver is given."""
+"""The problem that a leaf solver is given: the loss as a function of a round's leaf values."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
-from jax.typing import ArrayLike
 
-from jaxboost.compiler.hints import varying_with
-from jaxboost.objective import search
-from jaxboost.objective.derivatives import Objective, RowObjective
-from jaxboost.objective.implicit import implicit, narrowest_window
+from jaxboost.compiler.implicit import saved, with_derivative_of
+from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, stacked, xp
+from jaxboost.kernels import Kernels
+from jaxboost.objective.curvature import COUNTED, GUARDED, Curvature, Site
+from jaxboost.objective.directions import along, moves
 from jaxboost.objective.newton import newton_direction
+from jaxboost.objective.seam import Reading, rises
+from jaxboost.objective.search import close_search, finest_tolerance, power_of_two, ratio
 
-FULL_HESSIAN_OUTPUTS = 8
-SAVED = "saved"  # names what a backward pass keeps rather than recomputes
+_LEAST_EIGENVALUE = 0.25  # of a leaf's Hessian at a unit diagonal; a few rows say little about a narrow valley
+
+
+@piece
+def _moved(kernels: Kernels, scores: Array, values: Array, leaf: Array, directions: Array | None) -> Array:
+    return scores + moves(directions, kernels.leaf_values(values, leaf))
+
+
+def counted(values: Array, roles: Array) -> Array:
+    """The counted rows' `values` (C, rows). A guarded row gives 0, or NaN if it is not finite."""
+    is_lost = (roles[None] == GUARDED) & ~jnp.isfinite(values)
+    return jnp.where(roles[None] == COUNTED, values, jnp.where(is_lost, jnp.nan, 0))
+
+
+@piece
+def _changes(
+    kernels: Kernels,
+    before: Reading | None,
+    there: Reading,
+    roles: Array,
+    leaf: Array,
+    directions: Array | None,
+    *,
+    n_leaves: int,
+) -> tuple[Array | None, Array]:
+    slopes = kernels.leaf_sums(counted(along(directions, there.gradient), roles), leaf, n_leaves)
+    if before is None:
+        return None, slopes
+    return kernels.leaf_sums(counted(rises(before, there)[None], roles), leaf[:1], n_leaves), slopes
+
+
+def sum_by_leaf(kernels: Kernels, found: Curvature, leaf: Array, n_leaves: int) -> tuple[Array, ...]:
+    """The sums that `Leaves.of` takes."""
+    whole = [] if found.hessian is None else [found.hessian.reshape(-1, leaf.shape[-1])]
+    return kernels.leaf_sums_of_each([found.gradient, found.diagonal, *whole], leaf, n_leaves)
 
 
 class Leaves(NamedTuple):
-    """The loss as a function of the values (K, L) that a round's leaves add to the scores."""
+    """Values are (K, L), along the directions."""
 
-    objective: Objective
-    raw: Array  # (K, rows)
+    site: Site
     leaf: Array  # (K, rows), or (1, rows) where the outputs share a tree
-    gradient: Array  # (K, L) sums over each leaf
-    curvature: Array  # (K, L)
-    ridge: Array  # (K, 1) what reg_lambda adds to each leaf's curvature
-    trusted: Array  # (K,) whether the curvature is the loss's own
-    reach: Array  # (K,) the size of recent leaf values; 0 in the first round
-    rate: Array  # (K,) the learning rate
+    count: Small  # type: ignore[assignment]  # (K or 1, L) of the rows in each leaf
+    gradient: Small  # (K, L) sums over each leaf
+    curvature: Small  # (K, L)
+    hessian: Small | None  # (L, K, K)
+    ridge: Small  # (K, 1) what reg_lambda adds to each leaf's curvature
+    trusted: Small  # (K,)
 
-    def scores(self, values: Array) -> Array:
-        return self.raw + self.objective.kernels.leaf_values(values, self.leaf)
-
-    def sums(self, per_row: Array) -> Array:
-        return self.objective.kernels.leaf_sums(per_row, self.leaf, self.gradient.shape[1])
-
-    def slopes(self, values: Array) -> Array:
-        """The derivative of the loss by each value: one pass over the rows."""
-        objective = self.objective.replace(y=varying_with(values, self.objective.y))
-        return self.sums(objective.gradient(self.scores(values)))
+    @classmethod
+    def of(
+        cls, site: Site, leaf: Array, sums: Sequence[Small], count: Small, trusted: Small, reg_lambda: Small
+    ) -> "Leaves":
+        """From `sum_by_leaf`, and the trees' `count`."""
+        gradient, curvature, *whole = sums
+        hessian = whole[0].T.reshape(count.shape[1], len(gradient), -1) if whole else None
+        ridge = reg_lambda * curvature.sum(1, keepdims=True) / xp.maximum(count[0].sum(), 1).astype(curvature.dtype)
+        return cls(site, leaf, count, gradient, curvature, hessian, ridge, trusted)
 
     @property
-    def shrinkage(self) -> Array:
+    def share_a_tree(self) -> bool:
+        """Whether there is only one tree, so that each row is in one leaf."""
+        return len(self.leaf) == 1
+
+    @property
+    def shrinkage(self) -> Small:
         """The factor by which reg_lambda shrinks a Newton step, and so any other leaf value."""
-        return _ratio(self.curvature, self.curvature + self.ridge)
+        return ratio(self.curvature, self.curvature + self.ridge)
 
     @property
-    def diagonal_step(self) -> Array:
+    def diagonal_step(self) -> Small:
         """Each leaf's Newton step, one output at a time. Under unit curvature, its mean pseudo-residual."""
-        return -_ratio(self.gradient, self.curvature + self.ridge)
+        return -ratio(self.gradient, self.curvature + self.ridge)
 
-    def newton_step(self) -> tuple[Array, Array]:
-        """Each leaf's Newton step, and whether it couples the outputs through their full Hessian."""
-        n_outputs, objective = len(self.raw), self.objective
-        shared = len(self.leaf) < n_outputs <= FULL_HESSIAN_OUTPUTS
-        if not shared or not isinstance(objective, RowObjective) or objective.straight:
-            return self.diagonal_step, jnp.array(False)
-        hessians = jax.lax.map(lambda k: self.sums(objective.hessian_row(self.raw, k)), jnp.arange(n_outputs))
-        hessians = jnp.where(jnp.eye(n_outputs, dtype=bool)[..., None], (self.curvature + self.ridge)[None], hessians)
-        steps = jax.vmap(newton_direction, (1, 2, None), 1)(self.gradient, hessians, 0.25)
-        return jnp.where(self.trusted.all(), steps, self.diagonal_step), self.trusted.all()
-
-    def typical(self, values: Array) -> Array:
-        """The mean size of each output's values over its rows, (K,)."""
-        return _ratio((jnp.abs(values) * self.curvature).sum(1), self.curvature.sum(1))
-
-    def first_step(self, direction: Array) -> Array:
-        """For each output, (K, 1), the multiple of `direction` that is as large as recent leaves were."""
-        size = self.typical(direction)
-        first = _ratio(jnp.where(self.reach > 0, self.reach, 1), size)
-        return jnp.where(self.trusted | (size == 0), 1, first)[:, None]
-
-    def search(
-        self,
-        direction: Array,
-        first: Array,
-        tolerance: ArrayLike,
-        *,
-        slack: ArrayLike = 0,
-        capped: ArrayLike = False,
-        passes: ArrayLike = search.MOST_PASSES,
-        outputs_together: ArrayLike = False,
-        leaves_together: bool = False,
-        at_once: bool = False,
-        short_by: ArrayLike = 0.0,
-    ) -> search.Bracket:
-        """Search along `direction`, with one step size for each value unless some are to move together.
-
-        Each output is searched with the others held still, or for speed with all of them moving `at_once`. A loss that
-        couples rows always moves a tree's leaves together. A search can stop `short_by` a share of its first
-        slope. The steps are differentiated implicitly.
-        """
-        pooling = _Pooling(leaves_together or self.objective.couples_rows, at_once or len(direction) == 1)
-        line = _Line(self, direction, jnp.asarray(outputs_together), jnp.asarray(short_by, direction.dtype), pooling)
-        fixed = jax.lax.stop_gradient(line)
-        slope_at_zero = fixed.pooled(fixed.leaves.gradient) + fixed.toll
-        found = search.line_search(
-            lambda step: fixed.slope(step) + fixed.toll,
-            slope_at_zero,
-            jax.lax.stop_gradient(first),
-            tolerance,
-            slack,
-            capped,
-            passes,
+    def newton_step(self) -> Small:
+        """Each leaf's Newton step, from its whole Hessian if that is known."""
+        if self.hessian is None:
+            return self.diagonal_step
+        on_diagonal = np.eye(len(self.gradient), dtype=bool)[None]
+        hessian = xp.where(on_diagonal, (self.curvature + self.ridge).T[:, None], self.hessian)
+        return xp.where(
+            self.trusted.all(), newton_direction(self.gradient.T, hessian, _LEAST_EIGENVALUE).T, self.diagonal_step
         )
-        found = jax.tree.map(lambda array: checkpoint_name(array, SAVED), found)
-        on_slope = jnp.isinf(found.high) | (found.low_slope >= -jnp.asarray(tolerance))
-        least = found.step * narrowest_window(direction.dtype)
-        window = jnp.maximum(jnp.where(on_slope, 0, found.high - found.low), least)
-        return found._replace(step=implicit(_correction, found.step, (line, window)))
+
+    def read(self, values: Small) -> Reading:
+        """The loss once these values are added."""
+        objective, here, _, geometry, _ = self.site
+        return objective.read(_moved(objective.kernels, here.scores, values, self.leaf, geometry.directions))
+
+    def changes(self, there: Reading, *, with_rise: bool = True) -> tuple[Small, Small]:
+        """How far the loss has risen in each leaf of the first tree, (1, L), and its slope by each value."""
+        objective, here, roles, geometry, _ = self.site
+        arguments = objective.kernels, here if with_rise else None, there, roles, self.leaf, geometry.directions
+        return fetched(_changes(*arguments, n_leaves=self.gradient.shape[1]))
+
+    def line(self, direction: Small, *, leaves_together: bool = False, outputs_together: bool = False) -> "Line":
+        """The loss along a direction. A loss that couples rows always moves a tree's leaves together."""
+        return Line(self, direction, _Pooling(leaves_together or self.site.objective.couples_rows, outputs_together))
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Pooling:
     leaves: bool
-    at_once: bool
+    outputs: bool
 
 
-class _Line(NamedTuple):
-    """The loss along a direction, as a function of the step sizes."""
+class Line(NamedTuple):
+    """The loss as a function of step sizes: one for each value, or for each set of values that move together."""
 
     leaves: Leaves
-    direction: Array
-    outputs_together: Array
-    short_by: Array
+    direction: Small
     pooling: _Pooling
 
-    def _pool_leaves(self, per_leaf: Array) -> Array:
-        return per_leaf.sum(1, keepdims=True) if self.pooling.leaves else per_leaf
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return (0,) * self.pooling.outputs + (1,) * self.pooling.leaves
 
-    def pooled(self, slopes: Array) -> Array:
-        """The derivative by each step size, from the derivative by each value."""
-        slopes = self._pool_leaves(jnp.where(self.direction == 0, 0, slopes * self.direction))
-        return jnp.where(self.outputs_together, slopes.sum(0, keepdims=True), slopes) if len(slopes) > 1 else slopes
+    def greatest(self, per_value: Small) -> Small:
+        """The greatest among the values that share each step size."""
+        return per_value.max(self._axes, keepdims=True) if self._axes else per_value
+
+    def _slopes(self, by_value: Small) -> Small:
+        slopes = xp.where(self.direction == 0, 0, by_value * self.direction)
+        return slopes.sum(self._axes, keepdims=True) if self._axes else slopes
 
     @property
-    def toll(self) -> Array:
-        """What is added to the slope, to stop short."""
-        return -self.short_by * self.pooled(self.leaves.gradient)
+    def slope_at_zero(self) -> Small:
+        return self._slopes(self.leaves.gradient)
 
-    def _by_output(self, measure: Callable[[Array], Array], step: Array, change: Array) -> Array:
-        """Row k of `measure(values)`, where output k and those that move with it have stepped `step + change`."""
-        if len(step) == 1:
-            return measure((step + change) * self.direction)
+    @property
+    def moves_alone(self) -> bool:
+        """Whether no two step sizes move the same row, so that each can be judged by the loss's value."""
+        return self.pooling.outputs or len(self.direction) == 1
 
-        def one(k: Array) -> Array:
-            moving = ((jnp.arange(len(step)) == k) | self.outputs_together)[:, None]
-            return measure(jnp.where(moving, step + change, step * self.pooling.at_once) * self.direction)[k]
+    def measure(self, step: Small) -> tuple[Small | None, Small]:
+        """The change in the loss and its slope, with all outputs moving at once."""
+        change, slopes = self.leaves.changes(self.leaves.read(step * self.direction), with_rise=self.moves_alone)
+        return change.sum(1, keepdims=True) if self.moves_alone and self.pooling.leaves else change, self._slopes(
+            slopes
+        )
 
-        return jax.lax.map(one, jnp.arange(len(step)))
+    def measure_apart(self, step: Small) -> tuple[Small, Small]:
+        """The change in the loss and its slope, as each output moves with the others held still."""
+        if self.moves_alone:
+            return self.measure(step)  # type: ignore[return-value]
 
-    def slope_nearby(self, step: Array, change: Array) -> Array:
-        return self._by_output(lambda values: self.pooled(self.leaves.slopes(values)), step, change)
+        def one(k: Small) -> tuple[Small, Small]:
+            leaves = self.leaves
+            there = leaves.read(xp.where(xp.arange(len(step))[:, None] == k, step, 0) * self.direction)
+            own_tree = leaves if leaves.share_a_tree else leaves._replace(leaf=_repeated(leaves.leaf, k))
+            change, slopes = own_tree.changes(there)
+            change = change.sum(1, keepdims=True) if self.pooling.leaves else change
+            return change[0], self._slopes(slopes)[k]
 
-    def slope(self, step: Array) -> Array:
-        if self.pooling.at_once:
-            return self.pooled(self.leaves.slopes(step * self.direction))
-        return self.slope_nearby(step, jnp.zeros_like(step))
+        return stacked(one, len(step))
 
-    def loss_nearby(self, step: Array, change: Array) -> Array:
-        def losses(values: Array) -> Array:
-            terms = self.leaves.objective.terms(self.leaves.scores(values))
-            sums = self.leaves.sums(jnp.broadcast_to(terms[None], self.leaves.leaf.shape))
-            return self._pool_leaves(jnp.broadcast_to(sums, values.shape))
+    def first_step(self, limit: Small) -> Small:
+        """The longest power of two, up to 1, by which no value moves further than its output's `limit`."""
+        excess = self.greatest(abs(self.direction) / limit[:, None])
+        return power_of_two(1 / xp.maximum(excess, 1))
 
-        return self._by_output(losses, step, change)
+    def minimum(self) -> Small:
+        """The step sizes that minimise the loss. They are differentiated by the condition that its slope is zero."""
+        fixed: Line = held_fixed(self)
+        dtype, trusted = self.direction.dtype, fixed.leaves.trusted
+        size = fixed.greatest(abs(fixed.direction) / fixed.leaves.site.geometry.typical_step[:, None])
+        first = xp.where(trusted.all() & (size < 16), 1, ratio(xp.ones_like(size), size))
+        step = close_search(fixed.measure_apart, fixed.slope_at_zero, first, finest_tolerance(dtype))
+        step = saved(step)
+        # The window is the narrowest over which differences of the loss still resolve its slope.
+        window = step * (2e-3 if dtype == np.float32 else 1e-7)
+        return with_derivative_of(_newton_in_window, (self, step, window), step)
 
 
-def _correction(step: Array, problem: tuple[_Line, Array]) -> Array:
-    """The Newton step on the loss averaged over a window. If that holds a kink, the step follows the kink."""
-    line, window = problem[0], jax.lax.stop_gradient(problem[1])
-    fixed = jax.lax.stop_gradient(line)
-    bend = fixed.slope_nearby(step, window) - fixed.slope_nearby(step, -window)
+@piece
+def _repeated(leaf: Array, tree: Array) -> Array:
+    return jnp.broadcast_to(leaf[tree][None], leaf.shape)
+
+
+def _newton_in_window(problem: tuple[Line, Array, Array]) -> Array:
+    """Newton's step on the loss averaged over a window. If that holds a kink, the step follows the kink."""
+    line, step, window = problem
+    (before, slope_before), (after, slope_after) = (line.measure_apart(step + side * window) for side in (-1, 1))
+    bend = held_fixed(slope_after - slope_before)
     usable = (bend > 0) & jnp.isfinite(bend)
-    window = jnp.where(usable, window, 0)
-    rise = line.loss_nearby(step, window) - line.loss_nearby(step, -window) + 2 * window * line.toll
-    return -rise * _ratio(usable, jnp.where(usable, bend, 0))
-
-
-def _ratio(top: Array, bottom: Array) -> Array:
-    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+    return -jnp.where(usable, after - before, 0) / jnp.where(usable, bend, 1)

@@ -1,14 +1,16 @@
 """Friedman's TreeBoost."""
 
-from jax import Array
-
-from jaxboost.objective.search import finest_tolerance
+from jaxboost.compiler.programs import Small
+from jaxboost.objective.curvature import exact_curvature
+from jaxboost.objective.solvers.interface import Solver
 from jaxboost.objective.solvers.leaves import Leaves
 
 
-def line_search(leaves: Leaves) -> Array:
+def _solve(leaves: Leaves) -> tuple[Small, Small]:
     """The value that minimises the true loss over each leaf's rows: for absolute error, their median residual."""
-    direction, coupled = leaves.newton_step()
-    tolerance = finest_tolerance(direction.dtype)
-    found = leaves.search(direction, leaves.first_step(direction), tolerance, outputs_together=coupled)
-    return found.step * direction * leaves.shrinkage
+    direction = leaves.newton_step()
+    step = leaves.line(direction, outputs_together=leaves.hessian is not None).minimum()
+    return step * direction * leaves.shrinkage, leaves.site.geometry.radius
+
+
+LINE_SEARCH = Solver(_solve, exact_curvature, needs_hessian=True)

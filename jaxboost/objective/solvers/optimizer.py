@@ -8,6 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.compiler.programs import Small, fetched, held_fixed, run
+from jaxboost.objective.curvature import exact_curvature
+from jaxboost.objective.search import ratio
+from jaxboost.objective.solvers.interface import Solver
 from jaxboost.objective.solvers.leaves import Leaves
 from jaxboost.objective.solvers.shared_step import scaled_to_fit
 
@@ -29,25 +33,36 @@ def minimise(function: Callable[[Array], Array], point: Array, optimizer: Any, s
     return jax.lax.scan(advance, start, length=steps + 1)[0][2]
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
-class Optimizer:
+class _Optimizer:
     """Starts all leaves at zero, in units where a good value is about 1 and the loss's curvature is about 1."""
 
     optimizer: Any
     steps: int
 
-    def __call__(self, leaves: Leaves) -> Array:
+    def __call__(self, leaves: Leaves) -> tuple[Small, Small]:
+        """The optimizer traces the loss inside its own steps, so this is one program however the round is driven."""
+        return fetched(run(_Optimizer._values, self, leaves)), leaves.site.geometry.radius
+
+    def _values(self, leaves: Leaves) -> Array:
+        def typical(values: Array) -> Array:
+            return (abs(values) * leaves.curvature).sum(1, keepdims=True)
+
         guess = scaled_to_fit(leaves, leaves.diagonal_step)
         # Each output's curvature is rescaled so that the guess is its Newton step; `gain` is then the guess's.
-        stretch = leaves.typical(leaves.diagonal_step) / leaves.typical(guess)
-        curvature = stretch[:, None] * (leaves.curvature + leaves.ridge)
+        curvature = ratio(typical(leaves.diagonal_step), typical(guess)) * (leaves.curvature + leaves.ridge)
         live = (leaves.curvature > 0) & (curvature > 0) & jnp.isfinite(curvature)
         gain = -(leaves.gradient * guess).sum() / jnp.maximum(live.sum(), 1)
-        gain = jax.lax.stop_gradient(jnp.where(gain > 0, gain, 1))
-        unit = jax.lax.stop_gradient(jnp.where(live, jnp.sqrt(gain) * jax.lax.rsqrt(curvature), 0))
-        objective, before = leaves.objective, leaves.objective.terms(leaves.raw)
+        gain = held_fixed(jnp.where(gain > 0, gain, 1))
+        unit = held_fixed(jnp.where(live, jnp.sqrt(gain) * jax.lax.rsqrt(curvature), 0))
 
         def change(point: Array) -> Array:
-            return objective.kernels.row_sums(objective.terms(leaves.scores(point * unit)) - before) / gain
+            return leaves.changes(leaves.read(point * unit))[0].sum() / gain
 
         return minimise(change, jnp.zeros_like(unit), self.optimizer, self.steps) * unit * leaves.shrinkage
+
+
+def optimizer_solver(optimizer: Any, steps: int) -> Solver:
+    """A solver that keeps the best point of an optax optimizer's first `steps` steps."""
+    return Solver(_Optimizer(optimizer, steps), exact_curvature, needs_hessian=True)

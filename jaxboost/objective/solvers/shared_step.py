@@ -1,17 +1,21 @@
 """Friedman's Gradient_Boost."""
 
-from jax import Array
-
-from jaxboost.objective.search import finest_tolerance
+from jaxboost.compiler.programs import Small
+from jaxboost.objective.curvature import unit_curvature
+from jaxboost.objective.search import ratio
+from jaxboost.objective.solvers.interface import Solver
 from jaxboost.objective.solvers.leaves import Leaves
 
 
-def scaled_to_fit(leaves: Leaves, direction: Array) -> Array:
+def scaled_to_fit(leaves: Leaves, direction: Small) -> Small:
     """The multiple of each output's `direction` that minimises the loss."""
-    tolerance = finest_tolerance(direction.dtype)
-    return leaves.search(direction, leaves.first_step(direction), tolerance, leaves_together=True).step * direction
+    return leaves.line(direction, leaves_together=True).minimum() * direction
 
 
-def shared_step(leaves: Leaves) -> Array:
+def _solve(leaves: Leaves) -> tuple[Small, Small]:
     """The leaves' mean pseudo-residuals, times one line-searched step size for the tree."""
-    return scaled_to_fit(leaves, leaves._replace(ridge=0 * leaves.ridge).diagonal_step) * leaves.shrinkage
+    means = -ratio(leaves.gradient, leaves.curvature)
+    return scaled_to_fit(leaves, means) * leaves.shrinkage, leaves.site.geometry.radius
+
+
+SHARED_STEP = Solver(_solve, unit_curvature)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.lax import GatherScatterMode
 
+from jaxboost.compiler.jaxprs import interpret
 from jaxboost.data.dataset import Rows
 from jaxboost.loss import BatchLoss, GroupLoss, Loss, loss_name, loss_parameters
 
@@ -99,29 +100,22 @@ def _greatest(values: Any) -> _Known:
     return _Known(value=np.asarray(greatest), from_targets=True) if abs(float(greatest)) < 2**31 else _Known()
 
 
-def _follow(closed: Any, inputs: list[_Known], findings: list[Finding], n_outputs: int) -> list[_Known]:
+def _follow(closed: ClosedJaxpr, inputs: list[_Known], findings: list[Finding], n_outputs: int) -> list[_Known]:
     """What is known of a trace's results, given what is known of its inputs."""
-    known = dict(zip(closed.jaxpr.invars, inputs, strict=True))
-    for name, constant in zip(closed.jaxpr.constvars, closed.consts, strict=True):
-        plain = isinstance(name.aval.dtype, np.dtype)  # a random key is not
-        if plain and not isinstance(constant, jax.core.Tracer) and np.size(constant) <= n_outputs:
-            known[name] = _Known(value=np.asarray(constant))
 
-    def look_up(atom: Any) -> _Known:
-        return _Known(value=np.asarray(atom.val)) if isinstance(atom, Literal) else known.get(atom, _Known())
+    def constant(value: Any) -> _Known:
+        is_key = jax.dtypes.issubdtype(jnp.result_type(value), jax.dtypes.prng_key)
+        readable = not is_key and not isinstance(value, jax.core.Tracer) and np.size(value) <= n_outputs
+        return _Known(value=np.asarray(value)) if readable else _Known()
 
-    for equation in closed.jaxpr.eqns:
-        arguments = list(map(look_up, equation.invars))
-        if equation.primitive.name in ("jit", "pjit"):
-            results = _follow(equation.params["jaxpr"], arguments, findings, n_outputs)
-        else:
-            findings.extend(_indices_past_the_end(equation, arguments, n_outputs))
-            results = [_result(equation, arguments, atom.aval) for atom in equation.outvars]
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(look_up, closed.jaxpr.outvars))
+    def apply(equation: JaxprEqn, *arguments: _Known) -> list[_Known]:
+        findings.extend(_indices_past_the_end(equation, arguments, n_outputs))
+        return [_result(equation, arguments, atom.aval) for atom in equation.outvars]
+
+    return interpret(closed, inputs, apply, constant)
 
 
-def _result(equation: Any, arguments: list[_Known], shape: Any) -> _Known:
+def _result(equation: JaxprEqn, arguments: Sequence[_Known], shape: Any) -> _Known:
     name, values = equation.primitive.name, [argument.value for argument in arguments]
     if values and all(value is not None for value in values):
         from_targets = any(argument.from_targets for argument in arguments)
@@ -136,7 +130,7 @@ def _result(equation: Any, arguments: list[_Known], shape: Any) -> _Known:
     return _Known(frozenset().union(*(argument.outputs for argument in arguments)))
 
 
-def _indices_past_the_end(equation: Any, arguments: list[_Known], n_outputs: int) -> Iterator[Finding]:
+def _indices_past_the_end(equation: JaxprEqn, arguments: Sequence[_Known], n_outputs: int) -> Iterator[Finding]:
     """JAX clamps such an index without a word, so the loss would read the wrong output."""
     name, settings = equation.primitive.name, equation.params
     if name == "dynamic_slice":
@@ -147,7 +141,7 @@ def _indices_past_the_end(equation: Any, arguments: list[_Known], n_outputs: int
     else:
         return
     for axis, index in indices:
-        size = equation.invars[0].aval.shape[axis]
+        size = equation.invars[0].aval.shape[axis]  # type: ignore[attr-defined]
         if not arguments[0].outputs or index.value is None or ((index.value >= 0) & (index.value < size)).all():
             continue
         place = int(index.value.max() if index.value.max() >= size else index.value.min() - size)

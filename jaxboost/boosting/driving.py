@@ -1,0 +1,43 @@
+"""Choosing how the start and the rounds are driven: from the host, or inlined into one program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from jaxboost.boosting.state import Problem
+from jaxboost.compiler.programs import from_host, is_transformed, run
+from jaxboost.kernels.memory import explain_exhaustion
+from jaxboost.parallel.sharded import laid_out
+
+T = TypeVar("T")
+
+
+def host_can_drive(problem: Problem) -> bool:
+    """Whether the rows are on one CPU device, where a call and a read-back cost microseconds, and are not traced."""
+    return problem.plan.on_one_cpu and not is_transformed()
+
+
+def settled(problem: Problem, results: T) -> T:
+    """A program's results, laid out on the mesh if there is one: by rows where they have rows, and else whole."""
+    return laid_out(problem.objective.kernels, results, len(problem.rows.weight))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Inlined:
+    function: Callable[..., Any]
+
+
+def _inlined(inlined: _Inlined, problem: Problem, *arguments: Any) -> Any:
+    return settled(problem, inlined.function(problem, *arguments))
+
+
+def drive(function: Callable[..., T], problem: Problem, *arguments: Any) -> T:
+    """`function(problem, *arguments)`, from the host where that can be, and else as one program."""
+    with explain_exhaustion("Training", (problem, arguments)):
+        if not host_can_drive(problem):
+            return run(_inlined, _Inlined(function), problem, *arguments)
+        with from_host():
+            return function(problem, *arguments)

@@ -1,0 +1,202 @@
+"""One source, driven in two ways.
+
+*From the host*, Python runs the loops, NumPy does the arithmetic on small arrays, and each pass over the rows is a
+small compiled `piece`. Only the pieces that call a `Traced` depend on the loss, so an edit compiles little.
+
+*Inlined*, the same functions are traced into one `program`, with `jax.numpy` and `lax` loops. That is how they run
+under a transformation, on a mesh and on an accelerator.
+
+Code that serves both takes its array functions from `xp` and its control flow from this module.
+"""
+
+import contextlib
+import contextvars
+import functools
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jax.stages import Wrapped
+
+from jaxboost.compiler.tracing import Code, Key, Traced
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Small = Any  # a NumPy array on the host and a JAX array when inlined; no one type covers what both can do
+
+_PROGRAMS_KEPT = 24
+_LOSSES_KEPT = 64
+# JAX keys compiled code on the flags that change tracing, but not on those that only change compiling.
+_COMPILER_FLAG = re.compile("optimization|effort|fitting|xla_profile")
+
+# The compiler's flags while the host drives, and None otherwise.
+_host: contextvars.ContextVar[Hashable | None] = contextvars.ContextVar("host", default=None)
+
+
+def _compiler_flags() -> Hashable:
+    return tuple((name, value) for name, value in jax.config.values.items() if _COMPILER_FLAG.search(name))
+
+
+def is_transformed() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or another transformation."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current != get_opaque_trace_state()
+
+
+@contextlib.contextmanager
+def _driven(flags: Hashable | None) -> Iterator[None]:
+    token = _host.set(flags)
+    try:
+        yield
+    finally:
+        _host.reset(token)
+
+
+@contextlib.contextmanager
+def from_host() -> Iterator[None]:
+    """A scope in which the host drives. As in XLA, arithmetic that overflows or is undefined gives no warning."""
+    with _driven(_compiler_flags()), np.errstate(all="ignore"):
+        yield
+
+
+def inlined() -> contextlib.AbstractContextManager[None]:
+    """A scope in which functions are traced, whoever is driving."""
+    return _driven(None)
+
+
+def on_host() -> bool:
+    """Whether the host is driving, so that arrays can be read."""
+    return _host.get() is not None
+
+
+class _ArrayFunctions:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp if _host.get() is None else np, name)
+
+
+xp = _ArrayFunctions()
+
+
+def fetched(tree: T) -> T:
+    """Arrays in the form that `xp` computes with."""
+    return jax.tree.map(np.asarray, tree) if on_host() else tree
+
+
+def held_fixed(tree: T) -> T:
+    """`jax.lax.stop_gradient`. The host takes no derivatives."""
+    return tree if on_host() else jax.lax.stop_gradient(tree)
+
+
+def while_loop(goes_on: Callable[[T], Small], advance: Callable[[T], T], state: T) -> T:
+    """`jax.lax.while_loop`."""
+    if not on_host():
+        return jax.lax.while_loop(goes_on, advance, state)
+    while goes_on(state):
+        state = advance(state)
+    return state
+
+
+def fold(advance: Callable[[Small, T], T], count: int, state: T) -> T:
+    """`jax.lax.fori_loop` from 0."""
+    if not on_host():
+        return jax.lax.fori_loop(jnp.int32(0), count, advance, state) if count != 1 else advance(np.int32(0), state)
+    for index in np.arange(count, dtype=np.int32):
+        state = advance(index, state)
+    return state
+
+
+def each(function: Callable[[Small], T], count: int) -> list[T]:
+    """`function` of 0, 1, ... `count` - 1. Inlined, it is compiled once."""
+    indices = np.arange(count, dtype=np.int32)
+    if on_host() or count == 1:
+        return [function(index) for index in indices]
+    stacked = jax.lax.map(function, indices)
+    return [jax.tree.map(lambda values, i=index: values[i], stacked) for index in range(count)]
+
+
+def stacked(function: Callable[[Small], T], count: int) -> T:
+    """The results of `each`, which are small, with a first axis for the index."""
+    if on_host():
+        return jax.tree.map(lambda *results: np.stack(results), *each(function, count))
+    return jax.lax.map(function, np.arange(count, dtype=np.int32))
+
+
+def when(needed: Small, change: Callable[[T], T], state: T) -> T:
+    """`change(state)` if it is `needed`, and else `state`."""
+    if isinstance(needed, jax.Array):
+        return jax.lax.cond(needed, change, lambda state: state, state)
+    return change(state) if needed else state
+
+
+def _jit(function: Callable[..., Any], **options: Any) -> Wrapped:
+    @functools.wraps(function)
+    def fresh(*arguments: Any, **keywords: Any) -> Any:  # JAX holds compiled code for as long as this object lives
+        with inlined():
+            return function(*arguments, **keywords)
+
+    return jax.jit(fresh, **options)
+
+
+def piece(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function that does not depend on the loss a program of its own when the host drives.
+
+    Its keyword-only arguments are static.
+    """
+    code = function.__code__
+    static = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    by_flags = functools.cache(lambda flags: _jit(function, static_argnames=static))
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        flags = _host.get()
+        return (function if flags is None else by_flags(flags))(*arguments, **keywords)
+
+    return call
+
+
+@dataclass(frozen=True)
+class _Evaluated:
+    """Code that will be evaluated and not differentiated, so that its key says all."""
+
+    key: Key
+    code: Code = field(compare=False)
+
+
+@functools.lru_cache(_LOSSES_KEPT)
+def _applied(function: Callable[..., Any], traced: _Evaluated, flags: Hashable) -> Wrapped:
+    def applied(constants: Any, *arguments: Any) -> Any:
+        return function(Traced(constants, traced.code), *arguments)
+
+    applied.__name__ = function.__name__
+    return _jit(applied)
+
+
+def apply_traced(function: Callable[..., T], traced: Traced, *arguments: Any) -> T:
+    """`function(traced, *arguments)`, which is a program of its own when the host drives."""
+    flags = _host.get()
+    if flags is None:
+        return function(traced, *arguments)
+    return _applied(function, _Evaluated(traced.code.key, traced.code), flags)(traced.constants, *arguments)
+
+
+@functools.lru_cache(_PROGRAMS_KEPT)
+def _program(function: Callable[..., Any], signature: Hashable, donate: tuple[int, ...]) -> Wrapped:
+    return _jit(function, donate_argnums=donate)
+
+
+def program(function: Callable[..., Any], *examples: Any, donate: tuple[int, ...] = ()) -> Wrapped:
+    """`function` inlined into one program, for arguments like `examples`. Only recent programs stay in memory."""
+    leaves, structure = jax.tree.flatten(examples)
+    return _program(function, (structure, tuple(map(np.shape, leaves)), _compiler_flags()), donate)
+
+
+def run(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` as one program."""
+    return cast(T, program(function, *arguments)(*arguments))

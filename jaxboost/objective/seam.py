@@ -1,0 +1,157 @@
+"""The seam between a loss and boosting: from scores, each row's value and gradient.
+
+Everything else sees a loss only through `Objective`, and so is compiled once for all losses. Scores are (K, rows)
+here, whatever the loss sees.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboost.compiler.programs import Small, apply_traced, held_fixed, piece, xp
+from jaxboost.compiler.tracing import Traced
+from jaxboost.kernels import Kernels
+from jaxboost.objective.kinds import BATCH, ROW, Kind, Targets
+from jaxboost.trees.domain import into_domain
+
+Parameters = tuple[Array, ...]  # a loss's leaves
+
+
+class Reading(NamedTuple):
+    """The loss at some scores. Values and gradients are weighted, so their sums are the loss's."""
+
+    scores: Small  # (K, rows) the start plus the trees: before any link into the domain, and without the offset
+    values: Small  # (rows,)
+    gradient: Small  # (K, rows) by `scores`; NaN in a row whose value is not finite
+
+
+def rises(before: Reading, after: Reading) -> Small:
+    """How much each row's value rose. What its rounding leaves in doubt, as for an outlier, is told from the slopes."""
+    rise = after.values - before.values
+    by_slopes = ((before.gradient + after.gradient) * (after.scores - before.scores)).sum(0) / 2
+    doubt = 4 * np.finfo(rise.dtype).eps * abs(before.values)
+    return rise + held_fixed(xp.clip(by_slopes - rise, -doubt, doubt))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Objective:
+    """A loss on a set of rows. Each of its traces takes `(parameters, ...)` and one row, group or batch."""
+
+    slopes: Traced  # gives the value and the gradient; for a metric, the value alone
+    own_curvature: Traced | None
+    hessian_product: Traced | None  # only for a solver that asks for it
+    learned_slopes: Traced | None  # gives the value and its gradient by the learned parameters
+    parameters: Parameters
+    kernels: Kernels
+    kind: Kind = field(metadata={"static": True})
+    targets: Targets = field(default=None)  # type: ignore[assignment]  # set by `Setup.on`
+    domain: Array | None = None  # see `into_domain`
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether a row's gradient depends on other rows' scores."""
+        return self.kind is not ROW
+
+    @property
+    def has_only_a_diagonal(self) -> bool:
+        """Whether the loss gives a `curvature` of its own that says nothing of how its outputs are coupled."""
+        given = self.own_curvature
+        if given is None or self.kind is not ROW:
+            return given is not None
+        return given.code.jaxpr.outvars[0].aval.ndim != 2  # type: ignore[attr-defined]
+
+    @property
+    def weight(self) -> Array:
+        return self.targets.weight
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def weighted(self, weight: Array) -> Self:
+        """The loss under other weights."""
+        return self.replace(targets=self.targets._replace(weight=weight))
+
+    def linked(self, scores: Array) -> Array:
+        """The scores in the loss's domain. With the offset, they are what it takes as `raw`."""
+        return scores if self.domain is None else _linked(self.domain, scores)
+
+    def read(self, scores: Array) -> Reading:
+        """One pass over the rows."""
+        values, gradient = self._apply(self.kind.slopes, self.slopes, scores)
+        return Reading(scores, values, self._chained(scores, gradient))
+
+    def values(self, scores: Array) -> Array:
+        """The `values` of a reading. It is all that a metric has."""
+        return self._apply(self.kind.slopes, self.slopes, scores)[0]
+
+    def given_curvature(self, scores: Array) -> Array:
+        """What the loss's `curvature` method gives: (K, rows), or (K, K, rows)."""
+        assert self.own_curvature is not None
+        curvature = self._apply(self.kind.curvature, self.own_curvature, scores)
+        return curvature if self.domain is None else _chained_twice(self.domain, scores, curvature)
+
+    def times_hessian(self, scores: Array, direction: Array) -> Array:
+        """The exact Hessian times `direction`. A link's own curvature is left out, as in Gauss-Newton."""
+        assert self.hessian_product is not None
+        product = self._apply(self.kind.hessian_product, self.hessian_product, scores, self._chained(scores, direction))
+        return self._chained(scores, product)
+
+    def learned_gradient(self, scores: Array) -> tuple[Array, Array]:
+        """The rows' values, and the gradient of their sum by the learned parameters, as one vector."""
+        assert self.learned_slopes is not None
+        return self._apply(self.kind.learned_slopes, self.learned_slopes, scores, self.kernels)
+
+    def values_by_part(self, scores: Array, part: Array, n_parts: int) -> Array:
+        """Each row's value as a member of its own part, such as the training or the held-out rows."""
+        if self.kind is not BATCH:
+            return self.values(scores)
+        values = _no_values(self.weight)
+        for label in range(n_parts):
+            values = _sum(values, self.weighted(within_part(self.weight, part, label)).values(scores))
+        return values
+
+    def _apply(self, function: Callable[..., Any], traced: Traced, scores: Array, *more: Any) -> Any:
+        return apply_traced(function, traced, self.parameters, self.linked(scores), self.targets, *more)
+
+    def _chained(self, scores: Array, values: Array) -> Array:
+        return values if self.domain is None else _chained(self.domain, scores, values)
+
+
+@piece
+def within_part(weight: Array, part: Array, label: Any) -> Array:
+    """The weights, with zeros outside one part of the rows."""
+    return jnp.where(part == label, weight, 0)
+
+
+@piece
+def _no_values(weight: Array) -> Array:
+    return jnp.zeros_like(weight)
+
+
+@piece
+def _sum(first: Array, second: Array) -> Array:
+    return first + second
+
+
+@piece
+def _linked(domain: Array, scores: Array) -> Array:
+    return into_domain(domain, scores)
+
+
+@piece
+def _chained(domain: Array, scores: Array, values: Array) -> Array:
+    """`values` times the link's slope."""
+    return values * jax.jvp(lambda scores: into_domain(domain, scores), (scores,), (jnp.ones_like(scores),))[1]
+
+
+@piece
+def _chained_twice(domain: Array, scores: Array, curvature: Array) -> Array:
+    slope = _chained(domain, scores, jnp.ones_like(scores))
+    return curvature * (slope**2 if curvature.ndim == 2 else slope[:, None] * slope[None])

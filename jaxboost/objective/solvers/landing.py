@@ -1,0 +1,103 @@
+"""Taking a round's step. The pass that checks it also gives the history and the next round's gradient."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboost.compiler.implicit import saved, with_derivative_of
+from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, when, while_loop, xp
+from jaxboost.kernels import Kernels
+from jaxboost.objective.seam import Reading, rises
+from jaxboost.objective.search import RETREAT
+from jaxboost.objective.solvers.leaves import Leaves, counted
+
+_RETREATS = 3  # after these, a step that still fails is not taken
+
+
+class Parts(NamedTuple):
+    """Which part each row is in: the training rows, the held-out rows or an evaluation set."""
+
+    label: Array  # (rows,)
+    sizes: Small  # (parts,) what a sum over each is divided by
+
+
+class Landing(NamedTuple):
+    """The loss after a step."""
+
+    reading: Reading
+    leaf_rises: Small  # (1, L) in the first tree's leaves
+    totals: Small  # (parts,) the sums of the rows' values
+    changes: Small  # (parts,) the sums of their finite changes
+
+
+def sum_by_part(kernels: Kernels, values: Array, changes: Array, part: Array, n_parts: int) -> list[Array]:
+    """The `totals` and `changes` of a `Landing`."""
+    finite_changes = jnp.where(jnp.isfinite(changes), changes, 0)
+    return [sums[0] for sums in kernels.leaf_sums_of_each([values[None], finite_changes[None]], part[None], n_parts)]
+
+
+@piece
+def _sums(
+    kernels: Kernels,
+    before: Reading,
+    there: Reading,
+    roles: Array,
+    leaf: Array,
+    part: Array,
+    *,
+    n_leaves: int,
+    n_parts: int,
+) -> list[Array]:
+    changes = rises(before, there)
+    by_leaf = kernels.leaf_sums(counted(changes[None], roles), leaf[:1], n_leaves)
+    return [by_leaf, *sum_by_part(kernels, there.values, changes, part, n_parts)]
+
+
+def land(leaves: Leaves, values: Small, parts: Parts) -> Landing:
+    """Add `values`, learning rate included, to the scores."""
+    site, there = leaves.site, leaves.read(values)
+    arguments = site.objective.kernels, site.here, there, site.roles, leaves.leaf, parts.label
+    return Landing(there, *fetched(_sums(*arguments, n_leaves=values.shape[1], n_parts=len(parts.sizes))))
+
+
+def _failures(leaves: Leaves, landing: Landing, whole_trees: bool) -> Small:
+    """Which values to shorten: those of leaves in which the loss rose or is not finite, as far as that can be told."""
+    shape, rise = leaves.gradient.shape, landing.leaf_rises.sum()
+    if whole_trees or leaves.site.objective.couples_rows:
+        return xp.full(shape, ~(rise <= 0))
+    if leaves.share_a_tree:
+        return xp.broadcast_to(~(landing.leaf_rises <= 0), shape)
+
+    def undefined_leaves(_: Small) -> Small:
+        return ~xp.isfinite(leaves.changes(landing.reading, with_rise=False)[1])
+
+    return when(~xp.isfinite(rise), undefined_leaves, xp.full(shape, rise > 0))
+
+
+class _Attempt(NamedTuple):
+    count: Small
+    shares: Small  # (K, L) of each value, to take next
+    landing: Landing
+    failed: Small
+
+
+def land_safely(leaves: Leaves, values: Small, parts: Parts, *, whole_trees: bool) -> tuple[Small, Landing]:
+    """`land`, with the values shortened wherever they would raise the loss or leave its domain.
+
+    With `whole_trees`, all of a tree's leaves are shortened alike, which keeps their order. Also returns the values.
+    """
+    fixed, fixed_values, fixed_parts = held_fixed((leaves, values, parts))
+
+    def attempt(last: _Attempt) -> _Attempt:
+        tried = last.shares * fixed_values
+        landing = land(fixed, tried, fixed_parts)
+        failed = _failures(fixed, landing, whole_trees) & (tried != 0)
+        shortened = last.shares * xp.where(last.count < _RETREATS, 1 / RETREAT, 0).astype(values.dtype)
+        return _Attempt(last.count + 1, xp.where(failed, shortened, last.shares), landing, failed.any())
+
+    nowhere = Landing(fixed.site.here, fixed_values[:1], fixed_parts.sizes, fixed_parts.sizes)
+    last = while_loop(lambda last: last.failed, attempt, _Attempt(np.int32(0), xp.ones_like(values), nowhere, np.True_))
+    values = saved(last.shares) * values
+    return values, with_derivative_of(lambda problem: land(*problem), (leaves, values, parts), last.landing)

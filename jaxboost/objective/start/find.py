@@ -1,0 +1,237 @@
+"""The one search for a loss's minimum, which `fit`, `check_loss` and `plot.loss` all use."""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, when, while_loop, xp
+from jaxboost.objective.curvature import FEW_OUTPUTS, Geometry
+from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, are_coupled, mixing_pattern, refined
+from jaxboost.objective.hooks import Hooks
+from jaxboost.objective.seam import Parameters, rises
+from jaxboost.objective.search import ratio
+from jaxboost.objective.start import revision
+from jaxboost.objective.start.derivative import differentiable
+from jaxboost.objective.start.descent import Position, descend
+from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed
+from jaxboost.objective.start.landscape import Landscape
+from jaxboost.objective.start.survey import Survey, survey
+from jaxboost.trees.domain import no_edges, out_of_domain
+
+T = TypeVar("T")
+
+_MOST_DESCENTS = 5
+_CLEARLY = 0.01  # of what a typical step of the strongest output is worth; less does not choose between descents
+_RUNAWAY = 2.0**100
+
+
+class Start(NamedTuple):
+    """On the host, `domain` and `geometry.directions` are None unless they do something."""
+
+    constant: Small  # (K,) before the link into the domain
+    parameters: Parameters  # with the learned ones fitted
+    domain: Small | None
+    jitter: Small | None
+    geometry: Geometry
+    concentration: Small  # how many times fewer rows there are in effect, since a few have most of the slope
+    held: Small  # (K,) the outputs that are not at a minimum
+    needs_precision: Small  # whether the loss overflows nearby, or is lost in rounding
+    is_unbounded: Small  # whether it falls without end
+
+
+class _Stage(NamedTuple):
+    count: Small
+    position: Position
+    revised: Small
+    overflows: Small
+    is_unbounded: Small
+    loss: Small
+
+    @classmethod
+    def at(cls, position: Position) -> "_Stage":
+        return cls(np.int32(0), position, np.True_, np.False_, np.False_, np.zeros((), position.constant.dtype))
+
+
+def has_no_floor(mean_loss: Small) -> Small:
+    """Whether a loss has fallen so far that it can have no minimum."""
+    return mean_loss < -(float(np.finfo(mean_loss.dtype).max) ** 0.6)
+
+
+def _chosen(choice: Small, first: T, second: T) -> T:
+    return jax.tree.map(lambda a, b: xp.where(choice, a, b), first, second)
+
+
+def _adapted(land: Landscape, hooks: Hooks, position: Position) -> Landscape:
+    land = land.within(position.domain).replace(parameters=position.parameters)
+    scores = land.scores(position.constant)
+    return land._replace(objective=hooks.adapted(land.objective, scores, np.int32(0), np.uint32(0)))
+
+
+def _descend_and_revise(land: Landscape, hooks: Hooks, first: Position, *, may_link: bool) -> _Stage:
+    def advance(stage: _Stage) -> _Stage:
+        position = descend(land, hooks, stage.position)
+        there = _adapted(land, hooks, position)
+        here = there.at(position.constant)
+        loss = there.total(here.values)
+        ran_away = (loss < -_RUNAWAY) & (abs(position.constant).max() > _RUNAWAY)
+        is_unbounded = ran_away | has_no_floor(loss / len(here.values))
+        if len(position.constant) > MOST_MIXED_OUTPUTS or not may_link:
+            return _Stage(stage.count + 1, position, np.False_, np.False_, is_unbounded, loss)
+
+        apart, had_twins = revision.parted(position)
+        linked, had_edges, overflows = revision.linked(there, here, position)
+        recalled, had_lost = revision.recalled(there, here, position, first.constant)
+        may_revise = (stage.count + 1 < _MOST_DESCENTS) & xp.isfinite(here.gradient).all() & ~is_unbounded
+        revised = _chosen(had_twins, apart, _chosen(had_edges, linked, recalled))
+        again = (had_twins | had_edges | had_lost) & may_revise
+        return _Stage(stage.count + 1, _chosen(again, revised, position), again, overflows, is_unbounded, loss)
+
+    return while_loop(lambda stage: stage.revised, advance, _Stage.at(first))
+
+
+def _lost_in_rounding(land: Landscape, position: Position) -> Small:
+    """Whether the loss is not finite, or its values fail to show a short step, as differences of huge terms do."""
+    here, nudge = land.at(position.constant), position.survey.width / 32
+    there = land.at(position.constant + (nudge if position.directions is None else position.directions @ nudge))
+    is_finite = xp.isfinite(here.values).all()
+    if land.objective.couples_rows:
+        return ~is_finite
+    # Each row's rise should lie between what its slopes at the two ends predict, as it does across a kink too.
+    by_first, by_last = ((each.gradient * (there.scores - here.scores)).sum(0) for each in (here, there))
+    expected, leeway = (by_first + by_last) / 2, abs(by_last - by_first) / 2
+    unexplained = xp.maximum(abs(rises(here, there) - expected) - leeway, 0)
+    return ~is_finite | (land.total(unexplained) > land.total(abs(expected) + leeway) / 4)
+
+
+def _geometry(land: Landscape, position: Position, free: Small | None) -> Geometry:
+    """Directions for the trees, which are the outputs' own unless those are coupled, and the distances along them."""
+    found, directions, mixing = position.survey, position.directions, None
+    if directions is not None:
+        coupled = are_coupled(directions, found.hessian, position.redundant)
+        mixing = mixing_pattern(xp.zeros_like(position.held) if free is None else free & coupled, position.redundant)
+        inverse, axes = xp.linalg.inv(directions), xp.eye(len(directions), dtype=land.dtype)
+        is_same = (mixing == mixing_pattern(~position.held | position.held.all(), position.redundant)).all()
+        directions = xp.where(is_same, directions, refined(axes, inverse.T @ found.hessian @ inverse, mixing))
+        found = survey(land, land.at(position.constant), directions, found)
+        if on_host() and not mixing.any():
+            directions = mixing = None
+    return Geometry(found.spread / 2, found.spread, found.trusted, directions, mixing)
+
+
+def _first_position(land: Landscape, constant: Small, domain: Small, *, held: bool) -> Position:
+    n_outputs, dtype = len(land.base), land.dtype
+    several = 1 < n_outputs <= MOST_MIXED_OUTPUTS
+    may_mix, may_have_twins = several and not land.objective.has_only_a_diagonal, several and not held
+    return Position(
+        constant=constant,
+        parameters=fetched(land.objective.parameters),
+        domain=domain,
+        directions=np.eye(n_outputs, dtype=dtype) if may_mix else None,
+        survey=Survey.blank(n_outputs, dtype, whole=may_mix),
+        redundant=np.zeros(n_outputs, bool),
+        held=np.full(n_outputs, held),
+        converged=np.False_,
+        leader=revision.first_twins(land.at(constant)) if may_have_twins else np.arange(n_outputs, dtype=np.int32),
+    )
+
+
+def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
+    """Descend from the first guess. Where that may have led several outputs astray, try the others too."""
+    has_rivals = 1 < len(land.base) <= FEW_OUTPUTS and not land.objective.couples_rows
+    degenerate = is_degenerate(land) if has_rivals else False
+
+    def goes_on(state: tuple[Small, _Stage]) -> Small:
+        number, best = state
+        in_doubt = (degenerate | best.position.held.any() | ~best.position.converged) & ~best.is_unbounded
+        return (number == 0) | ((number < N_GUESSES) & in_doubt & has_rivals)
+
+    def advance(state: tuple[Small, _Stage]) -> tuple[Small, _Stage]:
+        number, best = state
+        first = _first_position(land, guess(land, number), domain, held=False)
+        rival = _descend_and_revise(land, hooks, first, may_link=True)
+        found = rival.position.survey
+        is_better = rival.loss + _CLEARLY * (found.pull * found.spread).max() < xp.nan_to_num(best.loss, nan=np.inf)
+        # A descent that never settles has left the region where the formula means anything, as for a negative shape.
+        is_better &= rival.position.converged | ~best.position.converged | ~xp.isfinite(best.loss)
+        return number + 1, _chosen((number == 0) | is_better, rival, best)
+
+    nowhere = _first_position(land, xp.zeros(len(land.base), land.dtype), domain, held=True)
+    return while_loop(goes_on, advance, (np.int32(0), _Stage.at(nowhere)))[1]
+
+
+def _on_all_rows(land: Landscape, hooks: Hooks, sampled: Position) -> Position:
+    """Finish a descent that was made on a sample."""
+    if len(sampled.constant) > 1:
+        return descend(land, hooks, sampled, find_redundant=False)
+    # The sample may have lacked a rare outcome, and so a minimum, which all the rows have.
+    position = descend(land, hooks, sampled._replace(held=xp.zeros_like(sampled.held)))
+
+    def recall(position: Position) -> Position:
+        there = _adapted(land, hooks, position)
+        _, is_lost = revision.recalled(there, there.at(position.constant), position, sampled.constant)
+        return _chosen(is_lost, sampled, position)
+
+    return when(sampled.held.any(), recall, position)
+
+
+def _concentration(land: Landscape, position: Position) -> Small:
+    """The mean square of the rows' slopes over the square of their mean size: 1 if all are alike, and 1 / share if
+    only a share of the rows have any."""
+    weight = fetched(land.objective.weight)
+    slopes = abs(land.at(position.constant).gradient)
+    slopes = ratio(slopes, land.total(slopes)[:, None]).mean(0)
+    return land.total(ratio(slopes**2, weight)) * land.total(weight)
+
+
+def find_start(land: Landscape, hooks: Hooks, free: Small | None = None, earlier_domain: Small | None = None) -> Start:
+    """Find the start.
+
+    Args:
+        land: The loss.
+        hooks: Its optional methods.
+        free: The outputs that other outputs' trees may move, or None if none may.
+        earlier_domain: If `land.base` is a model that is being continued, its domain. The constant then stays at 0.
+    """
+    n_outputs, dtype, continues = len(land.base), land.dtype, earlier_domain is not None
+    jitter = jitter_needed(held_fixed(land))
+    # The exact Hessian would show nothing of a kink.
+    land = land.replace(hessian_product=None, targets=land.objective.targets._replace(jitter=jitter))
+    given = np.zeros(n_outputs, dtype) if continues else hooks.own_start(land.objective)
+
+    whole, fixed_hooks, fixed_given = held_fixed((land, hooks, given))
+    sample = whole.sampled() if whole.can_be_sampled and hooks.adapt is None else whole
+    domain = earlier_domain if continues else no_edges(n_outputs).astype(dtype)
+    if given is None:
+        stage = _best_descent(sample, fixed_hooks, domain)
+    else:
+        first = _first_position(sample, fixed_given, domain, held=True)
+        stage = _descend_and_revise(sample, fixed_hooks, first, may_link=not continues)
+    position = stage.position
+    if sample is not whole and given is None:
+        position = _on_all_rows(whole, fixed_hooks, position)
+
+    constant, parameters = given, land.objective.parameters
+    if given is None:
+        fitted = position._replace(parameters=hooks.with_learned(parameters, position.parameters))
+        adapted = _adapted(land, hooks, fitted).objective.parameters
+        moving = land.within(position.domain).replace(parameters=hooks.with_learned(adapted, parameters))
+        constant, learned = differentiable(moving, hooks.learned, position)
+        constant = constant + xp.where(constant == 0, NEAR_ZERO, 0).astype(dtype)
+        parameters = hooks.with_learned(parameters, learned)
+    elif not continues:
+        constant = out_of_domain(position.domain, given)
+        constant = xp.where(xp.isfinite(constant), constant, position.constant)
+
+    there = _adapted(sample, fixed_hooks, position)
+    return Start(
+        constant=constant,
+        parameters=parameters,
+        domain=land.within(position.domain).objective.domain,
+        jitter=jitter,
+        geometry=_geometry(there, position, held_fixed(free)),
+        concentration=_concentration(there, position),
+        held=position.held,
+        needs_precision=stage.overflows | _lost_in_rounding(there, position),
+        is_unbounded=stage.is_unbounded,
+    )

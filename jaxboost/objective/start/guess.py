@@ -1,0 +1,115 @@
+"""Where the descent to the start begins. A bounded loss has no gradient far from the data, and may have many minima."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxboost.compiler.programs import Small, fetched, fold, stacked, when, xp
+from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
+from jaxboost.objective.seam import Reading
+from jaxboost.objective.start.landscape import Landscape
+
+NEAR_ZERO = 2.0**-60  # autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet
+N_GUESSES = 3
+_JITTER = 2.0**-8
+_POWERS = 4.0 ** np.arange(-4, 14)
+_TARGETS_TRIED = 16
+_FIELDS_TRIED = 4
+
+
+def _from_targets(land: Landscape, output: Small | int) -> Small:
+    """Values for one output: some targets and their logarithms, a half and ±1."""
+    targets, rows = land.objective.targets, land.spread_rows(_TARGETS_TRIED)
+    fields = fetched(jax.tree.leaves(targets.y)[:_FIELDS_TRIED])
+    known = xp.stack([field[rows].reshape(len(rows), -1)[:, 0].astype(land.dtype) for field in fields])
+    known = xp.concatenate([known, xp.log(known)])
+    if targets.offset is not None:
+        offset = fetched(targets.offset)
+        known = known - offset[xp.minimum(output, len(offset) - 1), rows][None]
+    known = known * (1 + 2.0**-18)  # an exact fit is where a root or a norm has no gradient
+    return xp.concatenate([known.ravel(), np.array([0.5, 1, -1], land.dtype)])
+
+
+def _is_finite(reading: Reading) -> Small:
+    return xp.isfinite(reading.values).all()
+
+
+def _best(land: Landscape, present: Small, candidates: Small) -> tuple[Small, Small]:
+    """The candidate, (n, K), with the least loss, if that is clearly less than the `present` constant's.
+
+    One at which the loss is finite in more rows comes first, so that an error can name the rows that are to blame.
+    Also returns whether the loss is finite there, and not flat.
+    """
+    constants = xp.concatenate([present[None], xp.where(xp.isfinite(candidates), candidates, present[None])])
+
+    def judge(index: Small) -> tuple[Small, Small]:
+        _, values, gradient = land.at(constants[index])
+        # A lone output goes where the values are best, so that a gradient that is wrongly NaN there is reported.
+        finite = xp.isfinite(values) if len(gradient) == 1 else xp.isfinite(gradient).all(0)
+        return (~finite).sum(), xp.where(gradient.any(), land.total(xp.where(finite, values, 0)), np.inf)
+
+    faults, totals = stacked(judge, len(constants))
+    totals = xp.where(faults == faults.min(), totals, np.inf)
+    best = xp.where(totals.min() + 1e-5 * abs(totals.min()) < totals[0], totals.argmin(), 0)
+    return constants[best], (faults[best] == 0) & xp.isfinite(totals[best])
+
+
+def _look_around(land: Landscape, present: Small, output: Small | int, place: Callable[[Small], Small]) -> Small:
+    """The best constant that `place` makes from a list of values.
+
+    Far-flung powers are a last resort, since in a periodic loss one of them is as likely to be lowest as any.
+    """
+    constant, is_usable = _best(land, present, place(_from_targets(land, output)))
+    powers = xp.asarray([*_POWERS, *-_POWERS], land.dtype)
+    return when(~is_usable, lambda constant: _best(land, constant, place(powers))[0], constant)
+
+
+def jitter_needed(land: Landscape) -> Small | None:
+    """The `Targets.jitter` that a loss needs: some if it is undefined for equal scores and only then."""
+    zeros, jitter = np.zeros(len(land.base), land.dtype), np.asarray(_JITTER, land.dtype)
+    if not land.objective.couples_rows:
+        return None
+
+    def is_defined(jitter: Small) -> Small:
+        return xp.isfinite(
+            land.replace(targets=land.objective.targets._replace(jitter=jitter)).at(zeros).gradient
+        ).all()
+
+    return when(~is_defined(0 * jitter), lambda none: xp.where(is_defined(jitter), jitter, none), 0 * jitter)
+
+
+def is_degenerate(land: Landscape) -> Small:
+    """Whether zeros say little: the loss is undefined there, or an output does nothing, as a factor of a product."""
+    gradient = land.at(xp.zeros(len(land.base), land.dtype)).gradient
+    return ~xp.isfinite(gradient).all() | ~gradient.any(1).all()
+
+
+def guess(land: Landscape, number: Small) -> Small:
+    """One of `N_GUESSES` constants: zeros, ones, or each output in turn at the best of the targets' values.
+
+    Any of them looks further if the loss is undefined or flat there. A lone output always does, as that is cheap.
+    """
+    n_outputs = len(land.base)
+    if n_outputs == 1 and not land.objective.couples_rows:
+        return _look_around(land, xp.full(1, NEAR_ZERO, land.dtype), 0, lambda values: values[:, None])
+
+    def move_all(constant: Small) -> Small:
+        rising = np.linspace(1 / n_outputs, 1, n_outputs)  # for outputs that must be in order
+        shapes = np.stack([np.ones(n_outputs), rising, rising[::-1]]).astype(land.dtype)
+        return _look_around(land, constant, 0, lambda values: (values[:, None, None] * shapes).reshape(-1, n_outputs))
+
+    def move_one(output: Small, constant: Small) -> Small:
+        def move(constant: Small) -> Small:
+            is_own = xp.arange(n_outputs)[None] == output
+            return _look_around(land, constant, output, lambda values: xp.where(is_own, values[:, None], constant))
+
+        responding = (land.at(constant).gradient[output] != 0).sum()
+        is_stuck = 2 * responding < (fetched(land.objective.weight) > 0).sum()
+        return when(is_stuck | (number == 2), move, constant)
+
+    constant = xp.full(n_outputs, xp.minimum(number, 1), land.dtype)
+    constant = when(~_is_finite(land.at(constant)), move_all, constant + NEAR_ZERO)
+    if n_outputs > MOST_MIXED_OUTPUTS or land.objective.couples_rows:
+        return constant
+    return fold(move_one, n_outputs, constant)

@@ -1,0 +1,83 @@
+"""Measuring the loss around a constant, over distances that suit it, whatever its units."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxboost.compiler.programs import Small, fetched, while_loop, xp
+from jaxboost.objective.curvature import Nudges, evidence_of_curvature, read_hessian
+from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
+from jaxboost.objective.seam import Reading
+from jaxboost.objective.search import power_of_two
+from jaxboost.objective.start.landscape import Landscape
+
+BEND = 0.25  # over an output's width, the rows' slopes change by about this share
+_MOST_TRIES = 24
+_LEAST_WIDTH, _MOST_WIDTH = 2.0**-60, 2.0**60
+
+
+class Survey(NamedTuple):
+    """Sums over rows. Arrays are (K,), along the directions."""
+
+    width: Small  # a power of two
+    slope: Small
+    pull: Small  # of the slopes' sizes
+    peak: Small  # the greatest slope in any row, for a unit of weight
+    bend: Small  # of the curvatures' sizes, measured over the width
+    hessian: Small  # (K, K), or only its diagonal where there are no directions
+    trusted: Small
+
+    @classmethod
+    def blank(cls, n_outputs: int, dtype: np.dtype, *, whole: bool) -> "Survey":
+        ones = xp.ones(n_outputs, dtype)
+        return cls(ones, 0 * ones, ones, ones, ones, xp.diag(ones) if whole else ones, ones < 0)
+
+    @property
+    def spread(self) -> Small:
+        """About how far a typical row is from its own minimum."""
+        spread = xp.clip(self.pull / self.bend, self.width, 16 * self.width)
+        return xp.where(xp.isfinite(spread), spread, self.width / BEND)
+
+
+class _Tries(NamedTuple):
+    count: Small
+    survey: Survey
+    width: Small  # to try next
+    too_short: Small  # the longest width that was
+    too_long: Small  # the shortest that was
+    done: Small
+
+
+def survey(land: Landscape, here: Reading, directions: Small | None, last: Survey) -> Survey:
+    """Search for each direction's width, beginning at the `last` ones, and measure the Hessian over them."""
+    gradient = here.gradient if directions is None else directions.T @ here.gradient
+    slope, pull = land.total(gradient), land.total(abs(gradient))
+    weight = fetched(land.objective.weight)
+    peak = (abs(gradient) / xp.where(weight > 0, weight, 1)[None]).max(1)
+
+    def measure(width: Small) -> Survey:
+        nudges, apart = Nudges(directions, width, np.uint32(0)), 1 < len(width) <= MOST_MIXED_OUTPUTS
+        probes = fetched(read_hessian(land.objective, here, nudges, apart=apart, whole=directions is not None))
+        diagonal = xp.concatenate([probe.diagonal for probe in probes])
+        hessian = land.total(diagonal) if directions is None else xp.stack([land.total(each.column) for each in probes])
+        trusted = land.total(evidence_of_curvature(gradient, diagonal)) > 0
+        return Survey(width, slope, pull, peak, land.total(abs(diagonal)), hessian, trusted)
+
+    def advance(tries: _Tries) -> _Tries:
+        width, found = tries.width, measure(tries.width)
+        change = found.bend * width / pull
+        is_short, is_long = change < BEND / 2, ~(change <= 2 * BEND)
+        too_short, too_long = xp.where(is_short, width, tries.too_short), xp.where(is_long, width, tries.too_long)
+        factor = xp.where(xp.isfinite(change), xp.clip(1.4 * BEND / change, 1 / 16, 256), 1 / 16)
+        guess, middle = width * power_of_two(factor), power_of_two(xp.sqrt(too_short) * xp.sqrt(too_long))
+        wanted = xp.where((guess > too_short) & (guess < too_long), guess, middle)
+        settled = ~(is_short | is_long) | ~((pull > 0) & (pull < np.inf))
+        cornered = too_long <= 2 * too_short
+        must_return = cornered & ~xp.isfinite(change) & (width > too_short)
+        wanted = xp.where(settled, width, xp.where(cornered, xp.where(must_return, too_short, width), wanted))
+        return _Tries(tries.count + 1, found, wanted, too_short, too_long, (wanted == width).all())
+
+    least, most = (xp.full_like(last.width, limit) for limit in (_LEAST_WIDTH, _MOST_WIDTH))
+    first = _Tries(np.int32(0), last, last.width, least, most, np.False_)
+    found = while_loop(lambda tries: ~tries.done & (tries.count < _MOST_TRIES), advance, first).survey
+    return found._replace(width=xp.where(found.width < _MOST_WIDTH / 2, found.width, last.width))  # else it never bends
