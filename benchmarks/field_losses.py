@@ -1,0 +1,311 @@
+"""Losses from other fields, each in its natural units and parameters, with data from a known model.
+
+A case takes a generator and three hidden functions of the features, each from 0 to 1. It returns the loss, the targets
+and the scores that made them.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import sigmoid, softplus
+from jax.scipy.special import gammaln, ndtr
+from scipy import special
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def normal_nll(y, mean, scale):
+    return ((y - mean) / scale) ** 2 / 2 + jnp.log(scale)
+
+
+def log_loss(y, chance):
+    return -y * jnp.log(chance) - (1 - y) * jnp.log(1 - chance)
+
+
+def coin(random, chance):
+    return 1.0 * (random.random(len(chance)) < chance)
+
+
+# Finance and insurance
+
+
+@case
+def qlike_variance(random, a, b, c):
+    variance = (0.004 + 0.04 * a * b) ** 2
+    return lambda raw, y: y / raw + jnp.log(raw), variance * random.chisquare(5, len(a)) / 5, variance
+
+
+@case
+def market_beta(random, a, b, c):
+    market, alpha, beta = random.normal(4e-4, 0.012, len(a)), 0.004 * (a - 0.5), 0.3 + 1.5 * b
+    y = {"stock": alpha + beta * market + random.normal(0, 0.005, len(a)), "market": market}
+    return lambda raw, y: (y["stock"] - raw[0] - raw[1] * y["market"]) ** 2, y, (alpha, beta)
+
+
+@case
+def implied_volatility(random, a, b, c):
+    def price(volatility, y):
+        spread = volatility * jnp.sqrt(y["years"])
+        d = jnp.log(100 / y["strike"]) / spread + spread / 2
+        return 100 * ndtr(d) - y["strike"] * ndtr(d - spread)
+
+    truth, y = (
+        0.1 + 0.4 * a + 0.2 * b,
+        {"strike": random.uniform(70, 130, len(a)), "years": random.uniform(0.1, 2, len(a))},
+    )
+    y["price"] = np.asarray(price(truth, y)) + random.normal(0, 0.5, len(a))
+    return lambda raw, y: (price(raw, y) - y["price"]) ** 2, y, truth
+
+
+@case
+def kelly_fraction(random, a, b, c):
+    chance = 0.5 + 0.45 * (a * b * 2 - 0.6).clip(-1, 1)
+    return lambda raw, y: -jnp.log1p(raw * y), 2 * coin(random, chance) - 1, 2 * chance - 1
+
+
+@case
+def value_at_risk_and_shortfall(random, a, b, c):
+    def fissler_ziegel(raw, y):
+        var, shortfall = raw
+        return -jnp.where(y <= var, var - y, 0) / (0.1 * shortfall) + var / shortfall + jnp.log(-shortfall)
+
+    scale = 0.005 * np.exp(2.5 * a + b)
+    return fissler_ziegel, random.normal(0, scale), (-1.2816 * scale, -1.755 * scale)
+
+
+@case
+def exponential_utility(random, a, b, c):
+    mean = 0.06 * (a - 0.5) + 0.04 * (b - 0.5)
+    return lambda raw, y: jnp.exp(-0.002 * raw * y), random.normal(mean, 0.03), mean / 0.03**2 / 0.002
+
+
+@case
+def pareto_claims(random, a, b, c):
+    shape = 0.6 + 6 * a * b
+    return lambda raw, y: (raw + 1) * jnp.log(y / 1e4) - jnp.log(raw), 1e4 * (1 + random.pareto(shape)), shape
+
+
+@case
+def bond_yield(random, a, b, c):
+    rate, years = 0.01 + 0.08 * a + 0.03 * b, random.uniform(1, 30, len(a))
+    y = {"price": 1000 / (1 + rate) ** years + random.normal(0, 10, len(a)), "years": years}
+    return lambda raw, y: abs(y["price"] - 1000 / (1 + raw) ** y["years"]), y, rate
+
+
+# Pharmacology and medicine
+
+
+@case
+def michaelis_menten(random, a, b, c):
+    top, half, dose = 200 + 300 * a, 2 + 20 * b, random.choice([1.0, 3, 10, 30, 100], len(a))
+    y = {"rate": top * dose / (half + dose) + random.normal(0, 15, len(a)), "dose": dose}
+    return lambda raw, y: (y["rate"] - raw[0] * y["dose"] / (raw[1] + y["dose"])) ** 2, y, (top, half)
+
+
+@case
+def hill_response(random, a, b, c):
+    ec50, slope, dose = 1e-8 * 10 ** (2 * a), 0.8 + b, 10 ** random.uniform(-9.5, -4.5, len(a))
+    y = {"effect": 100 / (1 + (ec50 / dose) ** slope) + random.normal(0, 5, len(a)), "dose": dose}
+    return lambda raw, y: (y["effect"] - 100 / (1 + (raw[0] / y["dose"]) ** raw[1])) ** 2, y, (ec50, slope)
+
+
+@case
+def one_compartment(random, a, b, c):
+    clearance, volume, hours = 2 + 6 * a, 30 + 50 * b, random.uniform(0.5, 24, len(a))
+    y = {"level": 500 / volume * np.exp(-clearance / volume * hours + random.normal(0, 0.15, len(a))), "hours": hours}
+    return (
+        lambda raw, y: (jnp.log(y["level"] * raw[1] / 500) + raw[0] / raw[1] * y["hours"]) ** 2,
+        y,
+        (clearance, volume),
+    )
+
+
+@case
+def weibull_survival(random, a, b, c):
+    scale, shape = 200 + 1500 * a, 0.8 + 2.5 * b
+    time, end = scale * random.weibull(shape), random.uniform(200, 3000, len(a))
+
+    def loss(raw, y):
+        ratio = y["days"] / raw[0]
+        return ratio ** raw[1] - y["died"] * jnp.log(raw[1] / raw[0] * ratio ** (raw[1] - 1))
+
+    return loss, {"days": np.minimum(time, end), "died": 1.0 * (time < end)}, (scale, shape)
+
+
+@case
+def pooled_tests(random, a, b, c):
+    prevalence, size = 0.002 * np.exp(4 * a + b), random.integers(2, 20, len(a))
+    y = {"positive": coin(random, 1 - (1 - prevalence) ** size), "size": 1.0 * size}
+    return lambda raw, y: log_loss(y["positive"], 1 - (1 - raw) ** y["size"]), y, prevalence
+
+
+@case
+def imperfect_test(random, a, b, c):
+    logit = 10 * a + 4 * b - 8
+    return (
+        lambda raw, y: log_loss(y, 0.05 + 0.85 * sigmoid(raw)),
+        coin(random, 0.05 + 0.85 * special.expit(logit)),
+        logit,
+    )
+
+
+# Ecology and the earth
+
+
+@case
+def von_bertalanffy(random, a, b, c):
+    longest, pace, age = 400 + 600 * a, 0.1 + 0.4 * b, random.uniform(1, 15, len(a))
+    y = {"length": longest * (1 - np.exp(-pace * age)) + random.normal(0, 25, len(a)), "age": age}
+    return lambda raw, y: (y["length"] - raw[0] * (1 - jnp.exp(-raw[1] * y["age"]))) ** 2, y, (longest, pace)
+
+
+@case
+def occupancy(random, a, b, c):
+    def loss(raw, y):
+        present, seen = sigmoid(raw)
+        return -jnp.log(present * seen**y * (1 - seen) ** (8 - y) + (1 - present) * (y == 0))
+
+    present, seen = 6 * a - 2.5, 4 * b - 2
+    return loss, coin(random, special.expit(present)) * random.binomial(8, special.expit(seen)), (present, seen)
+
+
+@case
+def ricker_recruitment(random, a, b, c):
+    growth, crowding, stock = 2 + 6 * a, 1e-5 * (1 + 2 * b), random.uniform(1e4, 2e5, len(a))
+    y = {"recruits": growth * stock * np.exp(-crowding * stock + random.normal(0, 0.2, len(a))), "stock": stock}
+    return (
+        lambda raw, y: (jnp.log(y["recruits"] / (raw[0] * y["stock"])) + raw[1] * y["stock"]) ** 2,
+        y,
+        (growth, crowding),
+    )
+
+
+@case
+def allometry(random, a, b, c):
+    power, length = 2.6 + 0.6 * b, random.uniform(20, 60, len(a))
+    factor = (600 + 500 * a) / 40**power
+    y = {"grams": factor * length**power + random.normal(0, 40, len(a)), "cm": length}
+    return lambda raw, y: (y["grams"] - raw[0] * y["cm"] ** raw[1]) ** 2, y, (factor, power)
+
+
+@case
+def wind_direction(random, a, b, c):
+    degrees, steadiness = 300 + 120 * a, 1 + 12 * b
+
+    def loss(raw, y):
+        return jnp.log(jax.scipy.special.i0e(raw[1])) + abs(raw[1]) - raw[1] * jnp.cos(jnp.radians(y - raw[0]))
+
+    return loss, np.degrees(random.vonmises(np.radians(degrees), steadiness)) % 360, (degrees, steadiness)
+
+
+@case
+def gumbel_floods(random, a, b, c):
+    def loss(raw, y):
+        z = (y - raw[0]) / raw[1]
+        return z + jnp.exp(-z) + jnp.log(raw[1])
+
+    place, scale = 800 + 3000 * a, 100 + 400 * b
+    return loss, random.gumbel(place, scale), (place, scale)
+
+
+# Physics and engineering
+
+
+@case
+def arrhenius(random, a, b, c):
+    energy, kelvin = 6e4 + 3e4 * b, random.uniform(330, 400, len(a))
+    log_factor = 2 * a + energy / (8.314 * 360)
+    y = {"log_rate": log_factor - energy / (8.314 * kelvin) + random.normal(0, 0.1, len(a)), "kelvin": kelvin}
+    return lambda raw, y: (y["log_rate"] - raw[0] + raw[1] / (8.314 * y["kelvin"])) ** 2, y, (log_factor, energy)
+
+
+@case
+def resonance(random, a, b, c):
+    mass, width = 88 + 6 * a, 0.3 + 2 * b
+    return (
+        lambda raw, y: jnp.log(((y - raw[0]) ** 2 + raw[1] ** 2) / raw[1]),
+        mass + width * random.standard_cauchy(len(a)),
+        (mass, width),
+    )
+
+
+@case
+def counts_over_background(random, a, b, c):
+    source, background = 40 * a**3 * b, random.uniform(2, 10, len(a))
+    y = {"counts": 1.0 * random.poisson(source + background), "background": background}
+    return lambda raw, y: raw - y["counts"] * jnp.log(raw + y["background"]), y, source
+
+
+@case
+def amplitude_and_phase(random, a, b, c):
+    amplitude, phase, time = 2 + 3 * b, 2.5 * a, random.uniform(0, 20, len(a))
+    y = {"volts": amplitude * np.sin(time + phase) + random.normal(0, 0.5, len(a)), "time": time}
+    return lambda raw, y: (y["volts"] - raw[0] * jnp.sin(y["time"] + raw[1])) ** 2, y, (amplitude, phase)
+
+
+@case
+def position_from_range(random, a, b, c):
+    east, north, masts = 5e5 + 3000 * a, 4.2e6 + 3000 * b, random.uniform(-8000, 11000, (2, len(a)))
+    y = {"east": 5e5 + masts[0], "north": 4.2e6 + masts[1]}
+    y["metres"] = np.hypot(east - y["east"], north - y["north"]) + random.normal(0, 100, len(a))
+    return lambda raw, y: (jnp.hypot(raw[0] - y["east"], raw[1] - y["north"]) - y["metres"]) ** 2, y, (east, north)
+
+
+# Choice, ranking and causal inference
+
+
+@case
+def willingness_to_pay(random, a, b, c):
+    worth, offer = 150 + 400 * a + 100 * b, random.uniform(100, 800, len(a))
+    y = {"accepted": coin(random, special.expit((worth - offer) / 20)), "offer": offer}
+    return lambda raw, y: softplus((1 - 2 * y["accepted"]) * (raw - y["offer"]) / 20), y, worth
+
+
+@case
+def plackett_luce(random, a, b, c):
+    def loss(raw, y):
+        ordered = raw[y]
+        return (jax.lax.cumlogsumexp(ordered, reverse=True) - ordered).sum()
+
+    worth = np.stack([4 * a, 4 * b, 4 * c, 2 + 0 * a], 1)
+    return loss, np.argsort(-worth - random.gumbel(size=worth.shape)), tuple(worth.T)
+
+
+@case
+def item_response(random, a, b, c):
+    difficulty, discrimination, ability = 500 + 300 * (a - 0.5), 0.01 + 0.03 * b, random.normal(500, 100, len(a))
+    y = {"right": coin(random, special.expit(discrimination * (ability - difficulty))), "ability": ability}
+    return (
+        lambda raw, y: softplus((1 - 2 * y["right"]) * raw[1] * (y["ability"] - raw[0])),
+        y,
+        (difficulty, discrimination),
+    )
+
+
+@case
+def r_learner(random, a, b, c):
+    effect, propensity = 3000 * a - 1000 * b, 0.05 + 0.5 * c
+    surprise = coin(random, propensity) - propensity
+    y = {"residual": effect * surprise + random.normal(0, 400, len(a)), "surprise": surprise}
+    return lambda raw, y: (y["residual"] - raw * y["surprise"]) ** 2, y, effect
+
+
+@case
+def balancing_weights(random, a, b, c):
+    chance = special.expit(4 * a + 2 * b - 3)
+    return lambda raw, y: y * raw**2 - 2 * raw * (1 - y), coin(random, chance), (1 - chance) / chance
+
+
+@case
+def dirichlet_shares(random, a, b, c):
+    def loss(raw, y):
+        return gammaln(raw).sum() - gammaln(raw.sum()) - ((raw - 1) * jnp.log(y)).sum()
+
+    truth = 2 + 30 * a, 2 + 30 * b, 5 + 10 * c
+    amounts = random.gamma(np.stack(truth, 1))
+    return loss, amounts / amounts.sum(1, keepdims=True), truth
