@@ -10,7 +10,6 @@ from jax import Array
 from jaxboost.boosting.pacing import updated_trend
 from jaxboost.boosting.plan import Turns
 from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles, part_sums
-from jaxboost.compiler.hints import varying_with
 from jaxboost.compiler.implicit import saved
 from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, piece, when, xp
 from jaxboost.data.dataset import HELD_OUT, TRAIN
@@ -43,7 +42,6 @@ _TURN_SHARE = 0.2  # of the way that directions turn in a round, since one round
 
 def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     """Let the loss adapt, grow trees on its gradients, solve for their leaves, and add them to the scores."""
-    problem = _unhoisted(problem, carry.round)
     plan, solver = problem.plan, problem.plan.solver
     whole, site = _site(problem, carry)
 
@@ -71,15 +69,6 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
     shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
     return after, Report(trees, shrunk, directions, leaf_weight, losses, changes, pace, healthy)
-
-
-def _unhoisted(problem: Problem, round: Small) -> Problem:
-    if on_host():
-        return problem
-    rows, objective = problem.rows, problem.objective
-    y, weight, part = varying_with(round, (rows.y, rows.weight, rows.part))
-    objective = objective.replace(targets=objective.targets._replace(y=y, weight=weight))
-    return problem._replace(rows=rows._replace(y=y, weight=weight, part=part), objective=objective)
 
 
 @piece

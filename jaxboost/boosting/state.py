@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 from jaxboost.boosting.plan import Plan
-from jaxboost.compiler.hints import varying_with
 from jaxboost.compiler.programs import Small, fetched, on_host, piece, xp
 from jaxboost.data.dataset import TRAIN, Rows
 from jaxboost.kernels import Kernels
@@ -122,7 +121,7 @@ def part_sums(kernels: Kernels, values: Array, part: Array, *, n_parts: int) -> 
 @piece
 def drawn_roles(part: Array, group: Array | None, share: Small, seed: Small) -> Array:
     """Each row's role in a round that samples this `share` of the training rows, or of their groups."""
-    unit = varying_with(seed, jnp.arange(len(part), dtype=jnp.int32) if group is None else group)
+    unit = jnp.arange(len(part), dtype=jnp.int32) if group is None else group
     drawn = hash_uniform(hash_bits(seed, 0), unit) < share
     return jnp.where(part == TRAIN, jnp.where(drawn, COUNTED, GUARDED), IGNORED).astype(jnp.uint8)
 

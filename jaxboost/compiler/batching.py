@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxboost.compiler.hints import computed_once
 from jaxboost.compiler.jaxprs import bind, interpret
 
 T = TypeVar("T")
@@ -52,6 +51,17 @@ class _Value(NamedTuple):
     by_row: bool = False  # if so, rows are the last axis
 
 
+def _computed_once(values: Array) -> Array:
+    """`values`, which XLA will store rather than recompute for each use.
+
+    Its CPU compiler (0.10 to 0.12) fuses through `optimization_barrier`, but never repeats a division, and cannot
+    see that this one is by 1.
+    """
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    return values / jnp.where(values == values, 1, 2).astype(values.dtype)
+
+
 def _on_rows(equation: JaxprEqn, *inputs: _Value) -> list[_Value]:
     name, arrays = equation.primitive.name, [value.array for value in inputs]
     n_rows = next((value.array.shape[-1] for value in inputs if value.by_row), None)
@@ -63,7 +73,7 @@ def _on_rows(equation: JaxprEqn, *inputs: _Value) -> list[_Value]:
         for axis in sorted(equation.params["axes"], reverse=True):
             pieces = [jax.lax.index_in_dim(result, i, axis, keepdims=False) for i in range(result.shape[axis])]
             result = functools.reduce(_REDUCTIONS[name], pieces)
-        return [_Value(computed_once(result), True)]
+        return [_Value(_computed_once(result), True)]
     if name == "broadcast_in_dim":
         axes = (*equation.params["broadcast_dimensions"], len(shape) - 1)
         return [_Value(jax.lax.broadcast_in_dim(arrays[0], shape, axes), True)]

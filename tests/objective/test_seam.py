@@ -37,6 +37,17 @@ def test_rewritten_functions_and_gradients_are_those_of_vmap(function):
         np.testing.assert_allclose(ours(raw, y), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_xla_would_still_repeat_a_sum_over_outputs_for_each_of_them(monkeypatch):
+    def operations():
+        slopes = jax.value_and_grad(lambda raw, _: raw.sum() ** 2 + (raw * raw).sum() ** 2)
+        mapped = jax.jit(lambda raw: over_rows(slopes, raw, None))
+        return mapped.lower(np.ones((16, 1000), np.float32)).compile().cost_analysis()["flops"]
+
+    stored = operations()
+    monkeypatch.setattr("jaxboost.compiler.batching._computed_once", lambda values: values)
+    assert stored < operations()
+
+
 class Spread(jb.GroupLoss):
     def __call__(self, raw, y, mask):
         return jax.nn.logsumexp(raw, where=mask) - jnp.sum(raw * y, where=mask) / mask.sum()

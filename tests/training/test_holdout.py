@@ -1,5 +1,6 @@
 """Held-out rows are an honest test, and what they choose is right for new rows."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -101,6 +102,19 @@ def test_an_output_that_overfits_early_does_not_stop_the_others(monkeypatch):
     paced = error(jb.fit(X, y, loss, n_outputs=2).predict(X_NEW)[:, 0])
     monkeypatch.setattr("jaxboost.boosting.pacing._SLOWEST", 1.0)
     assert paced < 0.95 * error(jb.fit(X, y, loss, n_outputs=2).predict(X_NEW)[:, 0])
+
+
+def test_a_normal_s_scale_is_held_back_until_its_mean_has_settled(monkeypatch):
+    X, signal, random = table(500, 5)
+    y, y_new = signal + random.normal(0, 0.3, 500), SIGNAL_NEW + random.normal(0, 0.3, len(X_NEW))
+
+    def held_out_loss():
+        model = jb.fit(X, y, jb.losses.Normal(), n_estimators=100)
+        return jax.vmap(model.loss)(model.predict_raw(X_NEW), y_new).mean()
+
+    held_back = held_out_loss()
+    monkeypatch.setattr("jaxboost.losses.distributions._drag", jnp.ones_like)
+    assert held_back < held_out_loss() - 0.1
 
 
 def test_a_pilot_that_is_still_improving_goes_on_in_larger_steps(monkeypatch):

@@ -300,7 +300,7 @@ def _remarks(explorer: Explorer, start: Start, at_start: Reading) -> Iterator[Fi
         )
     if start.domain is not None:
         edges = ", ".join(f"({low:g}, {high:g})" for low, high in start.domain.T)
-        yield Finding("domain", f"is defined only for scores in {edges}, so trees will work on a log or logit scale.")
+        yield Finding("domain", f"will keep its scores in {edges}, by trees that work on a log or logit scale.")
     if (share := at_start.gradient.any(0).mean()) < 0.5:
         advice = "If it has a scale, that may be too small for the targets' units."
         yield Finding("mostly flat", f"has a gradient in only {share:.0%} of the rows at the best constant. {advice}")
