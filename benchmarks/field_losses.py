@@ -309,3 +309,121 @@ def dirichlet_shares(random, a, b, c):
     truth = 2 + 30 * a, 2 + 30 * b, 5 + 10 * c
     amounts = random.gamma(np.stack(truth, 1))
     return loss, amounts / amounts.sum(1, keepdims=True), truth
+
+
+# Chemistry, operations, sport and signals
+
+
+@case
+def langmuir_isotherm(random, a, b, c):
+    capacity, affinity, pressure = 40 + 160 * a, 2e-5 + 2e-4 * b, 10 ** random.uniform(3, 5.5, len(a))
+    y = {"pressure": pressure, "uptake": capacity / (1 + 1 / (affinity * pressure)) + random.normal(0, 3, len(a))}
+
+    def loss(raw, y):
+        return (y["uptake"] - raw[0] * raw[1] * y["pressure"] / (1 + raw[1] * y["pressure"])) ** 2
+
+    return loss, y, (capacity, affinity)
+
+
+@case
+def titration(random, a, b, c):
+    pka, ph = 4 + 4 * a + b, random.uniform(2, 11, len(a))
+    y = {"ph": ph, "ionised": 1 / (1 + 10 ** (pka - ph)) + random.normal(0, 0.05, len(a))}
+    return lambda raw, y: (y["ionised"] - 1 / (1 + 10 ** (raw - y["ph"]))) ** 2, y, pka
+
+
+@case
+def beer_lambert(random, a, b, c):
+    attenuation, depth = 20 + 150 * a * c, random.uniform(0.002, 0.03, len(a))
+    y = {"depth": depth, "photons": 1.0 * random.poisson(5000 * np.exp(-attenuation * depth))}
+    return lambda raw, y: 5000 * jnp.exp(-raw * y["depth"]) + y["photons"] * raw * y["depth"], y, attenuation
+
+
+@case
+def queue_waits(random, a, b, c):
+    service, arrivals = 11 + 25 * a * b, random.uniform(2, 10, len(a))
+    y = {"arrivals": arrivals, "wait": random.exponential(1 / (service - arrivals))}
+    return lambda raw, y: (raw - y["arrivals"]) * y["wait"] - jnp.log(raw - y["arrivals"]), y, service
+
+
+@case
+def order_quantity(random, a, b, c):
+    demand = 200 + 20_000 * a * b
+    y = demand * random.gamma(10, 0.1, len(a))
+    return lambda raw, y: 80 * y / raw + 1.5 * raw / 2, y, np.sqrt(2 * 80 * demand / 1.5)
+
+
+@case
+def geometric_attempts(random, a, b, c):
+    chance = 0.002 + 0.2 * a * b
+    return lambda raw, y: -jnp.log(raw) - (y - 1) * jnp.log1p(-raw), 1.0 * random.geometric(chance), chance
+
+
+@case
+def elo_rating(random, a, b, c):
+    rating, rival = 1200 + 1100 * a + 300 * b, random.uniform(1200, 2500, len(a))
+    y = {"rival": rival, "won": random.binomial(10, 1 / (1 + 10 ** ((rival - rating) / 400))) / 10}
+    return lambda raw, y: log_loss(y["won"], 1 / (1 + 10 ** ((y["rival"] - raw) / 400))), y, rating
+
+
+@case
+def beta_binomial(random, a, b, c):
+    def loss(raw, y):
+        hits, misses = y["hits"], 60 - y["hits"]
+        posterior = gammaln(raw[0] + hits) + gammaln(raw[1] + misses) - gammaln(raw.sum() + 60)
+        return gammaln(raw).sum() - gammaln(raw.sum()) - posterior
+
+    truth = 1 + 15 * a, 2 + 20 * b
+    return loss, {"hits": 1.0 * random.binomial(60, random.beta(*truth))}, truth
+
+
+@case
+def rayleigh_fading(random, a, b, c):
+    scale = 2e-6 + 3e-5 * a * b
+    return lambda raw, y: y**2 / (2 * raw**2) + 2 * jnp.log(raw), random.rayleigh(scale), scale
+
+
+@case
+def path_loss(random, a, b, c):
+    level, exponent, metres = -30 - 25 * a, 2 + 2 * b, random.uniform(50, 2000, len(a))
+    y = {"metres": metres, "dbm": level - 10 * exponent * np.log10(metres) + random.laplace(0, 3, len(a))}
+    return lambda raw, y: abs(y["dbm"] - raw[0] + 10 * raw[1] * jnp.log10(y["metres"])), y, (level, exponent)
+
+
+@case
+def inverse_gaussian(random, a, b, c):
+    def loss(raw, y):
+        return raw[1] * (y - raw[0]) ** 2 / (2 * raw[0] ** 2 * y) - jnp.log(raw[1]) / 2
+
+    truth = 300 + 900 * a, 2000 + 30_000 * b
+    return loss, random.wald(*truth), truth
+
+
+@case
+def cobb_douglas(random, a, b, c):
+    productivity, share = 2 + 6 * a, 0.2 + 0.4 * b
+    capital, labour = 10 ** random.uniform(2, 4, len(a)), 10 ** random.uniform(1, 2.5, len(a))
+    output = productivity * capital**share * labour ** (1 - share) * random.lognormal(0, 0.15, len(a))
+
+    def loss(raw, y):
+        return jnp.log(y["output"] / (raw[0] * y["capital"] ** raw[1] * y["labour"] ** (1 - raw[1]))) ** 2
+
+    return loss, {"capital": capital, "labour": labour, "output": output}, (productivity, share)
+
+
+@case
+def time_of_day(random, a, b, c):
+    hour = 20 + 8 * a + 2 * b
+    y = (hour + random.normal(0, 1.5, len(a))) % 24
+    return lambda raw, y: abs((raw - y + 12) % 24 - 12), y, hour
+
+
+@case
+def drift_diffusion(random, a, b, c):
+    drift, volatility, years = 0.6 * a - 0.2, 0.05 + 0.4 * b, random.uniform(0.2, 3, len(a))
+    y = {"years": years, "gain": (drift - volatility**2 / 2) * years + volatility * random.normal(0, np.sqrt(years))}
+
+    def loss(raw, y):
+        return normal_nll(y["gain"], (raw[0] - raw[1] ** 2 / 2) * y["years"], raw[1] * jnp.sqrt(y["years"]))
+
+    return loss, y, (drift, volatility)
