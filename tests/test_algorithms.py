@@ -188,3 +188,20 @@ def test_a_rate_for_each_output():
     y = np.stack([Y, Y], 1)
     model = jb.fit(X, y, n_estimators=1, learning_rate=[0.1, 0.4], **PLAIN)
     np.testing.assert_allclose(model.values[0, 1], 4 * model.values[0, 0], rtol=1e-4)
+
+
+def test_large_data_s_one_program_gives_the_model_that_the_host_does(monkeypatch):
+    class Scaled(jb.Loss):
+        log_scale: float = jb.learned(0.0)
+
+        def __call__(self, raw, y):
+            return jnp.hypot((raw - y) * jnp.exp(-self.log_scale), 1) + self.log_scale
+
+    random = np.random.default_rng(0)
+    X = random.normal(size=(300, 3))
+    y = X[:, 0] + random.normal(size=300)
+    from_the_host = jb.fit(X, y, Scaled(), n_estimators=5, max_depth=2)
+    monkeypatch.setattr("jaxboost.training.run._MANY_SCORES", 300)
+    as_one_program = jb.fit(X, y, Scaled(), n_estimators=5, max_depth=2)
+    np.testing.assert_allclose(as_one_program.predict(X), from_the_host.predict(X), atol=2e-3)
+    assert as_one_program.loss.log_scale == pytest.approx(from_the_host.loss.log_scale, abs=1e-3)

@@ -33,14 +33,15 @@ Small = Any  # a NumPy array on the host and a JAX array when inlined; no one ty
 _PROGRAMS_KEPT = 24
 _LOSSES_KEPT = 64
 # JAX keys compiled code on the flags that change tracing, but not on those that only change compiling.
-_COMPILER_FLAG = re.compile("optimization|effort|fitting|xla_profile")
+_COMPILER_FLAGS = [name for name in jax.config.values if re.search("optimization|effort|fitting|xla_profile", name)]
 
 # The compiler's flags while the host drives, and None otherwise.
 _host: contextvars.ContextVar[Hashable | None] = contextvars.ContextVar("host", default=None)
 
 
 def _compiler_flags() -> Hashable:
-    return tuple((name, value) for name, value in jax.config.values.items() if _COMPILER_FLAG.search(name))
+    values = jax.config.values
+    return tuple(values[name] for name in _COMPILER_FLAGS)
 
 
 def is_transformed() -> bool:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.programs import Small, each, fetched, held_fixed, on_host, piece, xp
+from jaxboost.compiler.programs import Small, each, fetched, held_fixed, on_host, piece, when, xp
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, along, moves
@@ -190,7 +190,10 @@ def _summarised(
     coupling = None if hessian is None or nudges.directions is None else kernels.row_sums(hessian)
     diagonal = jnp.where(trusted[:, None], secants.clip(0), unit)
     found = Curvature(gradient, None, diagonal, trusted, hessian if whole else None, coupling)
-    return _blended(kernels, found, secants, unit, nudges) if blend else found
+    if not blend:
+        return found
+    found = found._replace(tree_gradient=gradient)
+    return when(~trusted.all(), lambda found: _blended(kernels, found, secants, unit, nudges), found)
 
 
 def _curvature(site: Site, sizes: Small, *, apart: bool, blend: bool, whole: bool) -> Curvature:

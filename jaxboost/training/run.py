@@ -22,6 +22,8 @@ from jaxboost.training.origin import Origin
 from jaxboost.trees.forest import Forest
 
 MOST_ROUNDS_AT_ONCE = 32
+# Rows times outputs. From here, what one fused program saves in about a hundred rounds pays for compiling it.
+_MANY_SCORES = 2**19
 
 
 class Record(NamedTuple):
@@ -57,7 +59,7 @@ def _rounds_from_host(problem: Problem, carry: Carry, count: int) -> tuple[Carry
         while len(entries) < count and (not entries or entries[-1].report.healthy):
             carry, entry = _one_round(problem, carry)
             entries.append(entry)
-    return carry, jax.tree.map(lambda *each: np.stack(each), *entries)
+    return carry, jax.tree.map(lambda *each: np.array(each), *entries)
 
 
 def _rounds_inlined(problem: Problem, carry: Carry, count: Array) -> tuple[Carry, Array, _Entry]:
@@ -89,8 +91,13 @@ class Run:
         self.origin, self.setup, self.data = origin, origin.setup, origin.data
         # Settings that every round passes to a compiled piece are put on the device once.
         self.problem = self.setup.with_plan(grow=jax.device_put(self.setup.plan.grow)).on(self.data)
+        n_scores = self.setup.n_outputs * len(self.problem.rows.weight)
+        self._from_host = host_can_drive(self.problem) and n_scores < _MANY_SCORES
         with explain_exhaustion("Training", self.problem):
             self.carry = origin.carry()
+            if host_can_drive(self.problem) and not self._from_host:
+                # The program overwrites these arrays, so none may be shared with the start or with another.
+                self.carry = jax.tree.map(lambda values: jax.device_put(np.array(values)), self.carry)
             self._start = jax.tree.map(np.array, origin.start)
         self._forests: list[Forest] = []
         self._records: list[Record] = []
@@ -98,7 +105,7 @@ class Run:
 
     def advance(self, count: int) -> Record:
         """Run `count` more rounds, from 1 to MOST_ROUNDS_AT_ONCE."""
-        if host_can_drive(self.problem):
+        if self._from_host:
             with explain_exhaustion("Training", (self.problem, self.carry)):
                 self.carry, log = _rounds_from_host(self.problem, self.carry, count)
         else:

@@ -226,9 +226,10 @@ class Forest:
         xp = jnp if self.is_traced else np
 
         def resized(array: AnyArray, size: int, fill: int = 0) -> AnyArray:
-            array = array[:, :, :size]
-            padding = [(0, size - array.shape[2] if axis == 2 else 0) for axis in range(array.ndim)]
-            return xp.pad(array, padding, constant_values=fill)
+            if size <= array.shape[2]:
+                return array[:, :, :size].copy()
+            spare = xp.full((*array.shape[:2], size - array.shape[2], *array.shape[3:]), fill, array.dtype)
+            return xp.concatenate([array, spare], 2)
 
         children, *of_splits, count = self.trees
         splits = resized(children, n_leaves - 1, _UNUSED), *(resized(array, n_leaves - 1) for array in of_splits)
