@@ -7,6 +7,7 @@ import optax
 import pytest
 import scipy.stats
 from jax.scipy import stats
+from jax.scipy.special import gammaln
 
 import jaxboost as jb
 
@@ -62,6 +63,34 @@ def test_a_bounded_loss_starts_at_the_larger_of_two_distant_modes():
 def test_a_periodic_loss_starts_in_the_targets_own_period():
     y = np.random.default_rng(0).vonmises(2.0, 0.3, 2000)
     assert start_of(lambda raw, y: 1 - jnp.cos(raw - y), y)[0] == pytest.approx(scipy.stats.circmean(y), abs=1e-3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("unit", [1e-3, 1, 1e4])
+def test_a_pole_at_zero_leaves_the_start_on_the_targets_side(sign, unit):
+    y = sign * unit * np.random.default_rng(0).gamma(3, size=500)
+    assert start_of(lambda raw, y: y / raw + raw / y, y)[0] == pytest.approx(
+        sign * np.sqrt(y.sum() / (1 / y).sum()), rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("mean", [3, 300, 3e4])
+def test_a_rate_starts_clear_of_its_edge_on_either_side_of_zero(mean):
+    y = 1.0 * np.random.default_rng(0).geometric(1 / mean, 500)
+    chance = start_of(lambda raw, y: -jnp.log(raw) - (y - 1) * jnp.log1p(-raw), y)[0]
+    natural = start_of(lambda raw, y: -jnp.log(-raw) - raw * y, y)[0]
+    np.testing.assert_allclose([chance, -natural], 1 / y.mean(), rtol=2e-3)
+
+
+def test_a_fall_beyond_a_pole_is_no_sign_of_a_minimum_at_infinity():
+    def loss(raw, y):  # a beta-binomial's, which the gamma function also gives for negative parameters
+        posterior = gammaln(raw[0] + y) + gammaln(raw[1] + 60 - y) - gammaln(raw.sum() + 60)
+        return gammaln(raw).sum() - gammaln(raw.sum()) - posterior
+
+    random = np.random.default_rng(0)
+    y = 1.0 * random.binomial(60, random.beta(1.6, 1.7, 2000))
+    best = scipy.stats.fit(scipy.stats.betabinom, y, {"n": (60, 60), "a": (1, 3), "b": (1, 3)}).params
+    np.testing.assert_allclose(start_of(loss, y, 2), [best.a, best.b], rtol=0.01)
 
 
 def test_a_minimum_at_infinity_is_no_start():

@@ -13,7 +13,7 @@ from jaxboost.objective.start.landscape import Landscape
 NEAR_ZERO = 2.0**-60  # autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet
 N_GUESSES = 3
 _JITTER = 2.0**-8
-_POWERS = 4.0 ** np.arange(-4, 14)
+_POWERS = 4.0 ** np.arange(-10, 14)
 _TARGETS_TRIED = 16
 _FIELDS_TRIED = 4
 
@@ -65,6 +65,25 @@ def _look_around(land: Landscape, present: Small, output: Small | int, place: Ca
     return when(~is_usable, lambda constant: _best(land, constant, place(powers))[0], constant)
 
 
+def _lone_guess(land: Landscape) -> Small:
+    """A loss that is undefined at 0 has an edge or a pole there, and past a pole it may fall without end.
+
+    So the targets' side of 0 comes first, and the other only if the loss is undefined on that one.
+    """
+    zero = xp.zeros(1, land.dtype)
+    is_split = ~_is_finite(land.at(zero))
+    side = xp.where((_from_targets(land, 0)[:_TARGETS_TRIED] < 0).all(), -1, 1).astype(land.dtype)
+
+    def look(attempt: Small, constant: Small) -> Small:
+        def place(values: Small) -> Small:
+            return xp.where(is_split & (attempt == 0), side * abs(values), values)[:, None]
+
+        is_needed = (attempt == 0) | ~_is_finite(land.at(constant))
+        return when(is_needed, lambda constant: _look_around(land, constant, 0, place), constant)
+
+    return fold(look, 2, xp.where(is_split, zero, zero + NEAR_ZERO))
+
+
 def jitter_needed(land: Landscape) -> Small | None:
     """The `Targets.jitter` that a loss needs: some if it is undefined for equal scores and only then."""
     zeros, jitter = np.zeros(len(land.base), land.dtype), np.asarray(_JITTER, land.dtype)
@@ -92,7 +111,7 @@ def guess(land: Landscape, number: Small) -> Small:
     """
     n_outputs = len(land.base)
     if n_outputs == 1 and not land.objective.couples_rows:
-        return _look_around(land, xp.full(1, NEAR_ZERO, land.dtype), 0, lambda values: values[:, None])
+        return _lone_guess(land)
 
     def move_all(constant: Small) -> Small:
         rising = np.linspace(1 / n_outputs, 1, n_outputs)  # for outputs that must be in order

@@ -116,7 +116,8 @@ def recalled(land: Landscape, here: Reading, position: Position, guess: Small) -
             return rise(constant - origin) < _FADED * rise(origin - constant)
 
         distance = xp.maximum(2 * found.spread, abs(constant) / 256)  # rows that all fit exactly have no spread
-        never_rises = rise(distance * outward) <= 0
+        # It may fall again past a pole, so a shorter move must not raise it either.
+        never_rises = stacked(lambda k: rise(distance * outward / (1 + 7 * k).astype(land.dtype)) <= 0, 2).all()
         return when(is_faint[output] & ~never_rises, has_levelled_off, never_rises)
 
     lost = stacked(is_lost, n_outputs) & ~position.held & (outward != 0)
