@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
+from jax.scipy.special import betaln
 from scipy.special import expit
 
 import jaxboost as jb
@@ -72,6 +73,19 @@ def test_edges_are_found_wherever_they_are(seed):
     model = jb.fit(X, y, Between(low, size), n_estimators=50)
     np.testing.assert_allclose(model.forest.domain[:, 0], sorted([low, low + size]), atol=1e-4 * abs(size))
     assert np.abs((model.predict(X_NEW) - low) / size - expit(3 * signal(X_NEW))).mean() < 0.08
+
+
+def test_the_gamma_function_s_first_pole_is_an_edge_but_a_gap_at_zero_is_not():
+    def beta_binomial(raw, y):
+        return betaln(raw, 2.0) - betaln(raw + y, 62 - y)
+
+    def box_cox(raw, y):
+        return ((5**raw - 1) / raw - y) ** 2
+
+    random = np.random.default_rng(0)
+    hits, noise = 1.0 * random.binomial(60, random.beta(1, 2, 500)), random.normal(2, 1, 500)
+    pole, gap = (jb.fit(X[:500], y, loss, n_estimators=1) for loss, y in [(beta_binomial, hits), (box_cox, noise)])
+    assert pole.forest.domain.ravel().tolist() == [0, np.inf] and gap.forest.domain is None
 
 
 def test_a_pole_is_an_edge():

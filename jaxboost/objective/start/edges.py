@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxboost.compiler.programs import Small, stacked, while_loop, xp
+from jaxboost.compiler.programs import Small, stacked, when, while_loop, xp
 from jaxboost.objective.seam import Reading
 from jaxboost.objective.search import power_of_two
 from jaxboost.objective.start.landscape import Landscape
@@ -68,12 +68,27 @@ def _edge(land: Landscape, here: Reading, constant: Small, output: Small, reach:
     return xp.where(is_edge, edge, side * np.inf), found.overflows
 
 
+def _has_a_pole_at_zero(land: Landscape, constant: Small, output: Small) -> Small:
+    """Whether the loss climbs without limit as one output nears 0.
+
+    The gamma function has more poles beyond, among which a bisection is lost. The climb tells a pole from a gap that a
+    limit would fill, as for the Box-Cox power.
+    """
+    is_own, shares = xp.arange(len(constant)) == output, xp.asarray([1, 2.0**-6, 2.0**-12, 0], land.dtype)
+    totals = stacked(lambda k: land.total(land.at(xp.where(is_own, shares[k] * constant, constant)).values), 4)
+    first_rise, second_rise = totals[1] - totals[0], totals[2] - totals[1]
+    return ~xp.isfinite(totals[3]) & (first_rise > 0) & (second_rise > first_rise / 2) & xp.isfinite(second_rise)
+
+
 def find_edges(land: Landscape, here: Reading, constant: Small, reach: Small) -> tuple[Small, Small]:
     """The domain, (2, K), as far as it is within `reach` of the constant, and whether the loss overflows there."""
 
     def one(index: Small) -> tuple[Small, Small]:
         is_high, output = index // len(constant) > 0, index % len(constant)
-        edge, overflows = _edge(land, here, constant, output, xp.where(is_high, reach[output], -reach[output]))
+        signed_reach = xp.where(is_high, reach[output], -reach[output])
+        edge, overflows = _edge(land, here, constant, output, signed_reach)
+        may_be_zero = xp.isinf(edge) & (constant[output] * (constant[output] + signed_reach) < 0)
+        edge = when(may_be_zero, lambda edge: xp.where(_has_a_pole_at_zero(land, constant, output), 0, edge), edge)
         return xp.where(xp.isfinite(edge), edge, xp.where(is_high, np.inf, -np.inf).astype(land.dtype)), overflows
 
     edges, overflows = stacked(one, 2 * len(constant))
