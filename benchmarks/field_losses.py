@@ -427,3 +427,94 @@ def drift_diffusion(random, a, b, c):
         return normal_nll(y["gain"], (raw[0] - raw[1] ** 2 / 2) * y["years"], raw[1] * jnp.sqrt(y["years"]))
 
     return loss, y, (drift, volatility)
+
+
+# Astronomy, materials, genetics and health
+
+
+@case
+def stellar_distance(random, a, b, c):
+    parsecs = 50 + 900 * a * b + 100 * c
+    return lambda raw, y: ((y - 1000 / raw) / 0.3) ** 2, 1000 / parsecs + random.normal(0, 0.3, len(a)), parsecs
+
+
+@case
+def black_body(random, a, b, c):
+    def radiance(kelvin, microns):
+        return 1 / (microns**5 * jnp.expm1(14388 / (microns * kelvin)))
+
+    kelvin, microns = 3000 + 5000 * a + 1000 * b, random.uniform(0.4, 2, len(a))
+    y = {"microns": microns, "flux": np.asarray(radiance(kelvin, microns)) * random.lognormal(0, 0.2, len(a))}
+    return lambda raw, y: jnp.log(radiance(raw, y["microns"]) / y["flux"]) ** 2, y, kelvin
+
+
+@case
+def fatigue_life(random, a, b, c):
+    strength, exponent, stress = 700 + 600 * a, -0.06 - 0.06 * b, random.uniform(150, 450, len(a))
+    y = {"stress": stress, "log_cycles": np.log(stress / strength) / exponent + random.normal(0, 0.7, len(a))}
+    return lambda raw, y: (y["log_cycles"] - jnp.log(y["stress"] / raw[0]) / raw[1]) ** 2, y, (strength, exponent)
+
+
+@case
+def allele_frequency(random, a, b, c):
+    frequency = 0.02 + 0.7 * a * b
+    counts = random.multinomial(20, np.stack([frequency**2, 2 * frequency * (1 - frequency), (1 - frequency) ** 2], 1))
+
+    def loss(raw, y):
+        return -y @ jnp.log(jnp.stack([raw**2, 2 * raw * (1 - raw), (1 - raw) ** 2]))
+
+    return loss, 1.0 * counts, frequency
+
+
+@case
+def genetic_distance(random, a, b, c):
+    distance = 0.02 + 1.2 * a * c
+    changed = random.binomial(200, 0.75 * (1 - np.exp(-4 * distance / 3))) / 200
+    return lambda raw, y: log_loss(y, 0.75 * (1 - jnp.exp(-4 * raw / 3))), changed, distance
+
+
+@case
+def force_of_infection(random, a, b, c):
+    rate, age = 0.003 + 0.1 * a * b, random.uniform(1, 70, len(a))
+    y = {"age": age, "immune": random.binomial(8, 1 - np.exp(-rate * age)) / 8}
+    return lambda raw, y: log_loss(y["immune"], 1 - jnp.exp(-raw * y["age"])), y, rate
+
+
+@case
+def gompertz_mortality(random, a, b, c):
+    level, ageing = 2e-5 * np.exp(3 * a), 0.07 + 0.05 * b
+    age = np.log1p(ageing * random.exponential(size=len(a)) / level) / ageing
+    return lambda raw, y: raw[0] / raw[1] * jnp.expm1(raw[1] * y) - jnp.log(raw[0]) - raw[1] * y, age, (level, ageing)
+
+
+@case
+def correlation(random, a, b, c):
+    rho, (first, second) = 1.9 * a - 0.95, random.normal(size=(2, len(a)))
+
+    def loss(raw, y):
+        return (y @ y - 2 * raw * y[0] * y[1]) / (1 - raw**2) + jnp.log(1 - raw**2)
+
+    return loss, np.stack([first, rho * first + np.sqrt(1 - rho**2) * second], 1), rho
+
+
+@case
+def sound_levels(random, a, b, c):
+    source, background = 45 + 40 * a + 5 * b, random.uniform(40, 65, len(a))
+
+    def total(source, background):
+        return 10 * jnp.log10(10 ** (source / 10) + 10 ** (background / 10))
+
+    y = {"background": background, "heard": np.asarray(total(source, background)) + random.normal(0, 1.5, len(a))}
+    return lambda raw, y: abs(total(raw, y["background"]) - y["heard"]), y, source
+
+
+@case
+def bare_negative_binomial(random, a, b, c):
+    mean, size = 5 + 200 * a, 1 + 12 * b
+
+    def loss(raw, y):
+        mean, size = raw
+        choose = gammaln(y + size) - gammaln(size)
+        return -choose - size * jnp.log(size / (size + mean)) - y * jnp.log(mean / (size + mean))
+
+    return loss, 1.0 * random.negative_binomial(size, size / (size + mean)), (mean, size)

@@ -93,6 +93,16 @@ def test_a_fall_beyond_a_pole_is_no_sign_of_a_minimum_at_infinity():
     np.testing.assert_allclose(start_of(loss, y, 2), [best.a, best.b], rtol=0.01)
 
 
+@pytest.mark.parametrize("n_outputs", [3, 10])
+def test_a_dirichlet_s_parameters_start_positive(n_outputs):
+    def loss(raw, y):
+        return gammaln(raw).sum() - gammaln(raw.sum()) - ((raw - 1) * jnp.log(y)).sum()
+
+    truth = np.linspace(2, 9, n_outputs)
+    y = np.random.default_rng(0).dirichlet(truth, 3000)
+    np.testing.assert_allclose(start_of(loss, y, n_outputs), truth, rtol=0.08)
+
+
 def test_a_minimum_at_infinity_is_no_start():
     y = np.where(np.random.default_rng(0).random(500) < 0.1, 30.0, -8.0)
     assert abs(start_of(lambda raw, y: -jax.nn.sigmoid(raw) * y, y)[0]) < 1e-9

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, when, while_loop, xp
+from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, stacked, when, while_loop, xp
 from jaxboost.objective.curvature import FEW_OUTPUTS, Geometry
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, are_coupled, mixing_pattern, refined
 from jaxboost.objective.hooks import Hooks
@@ -17,7 +17,7 @@ from jaxboost.objective.start.descent import Position, descend
 from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey, survey
-from jaxboost.trees.domain import no_edges, out_of_domain
+from jaxboost.trees.domain import into_domain, no_edges, out_of_domain
 
 T = TypeVar("T")
 
@@ -136,6 +136,17 @@ def _first_position(land: Landscape, constant: Small, domain: Small, *, held: bo
     )
 
 
+def _is_among_poles(land: Landscape, constant: Small) -> Small:
+    """Whether the loss is undefined at the whole numbers below a negative output, yet defined between them.
+
+    That is the gamma function of a negative shape, where a likelihood is finite and low but means nothing.
+    """
+    whole = xp.floor(constant)
+    points = xp.where(constant[None] < 0, xp.stack([whole, whole - 0.5, whole - 1]), constant[None])
+    is_defined = stacked(lambda k: xp.isfinite(land.at(points[k]).values).all(), 3)
+    return ~is_defined[0] & ~is_defined[2] & (is_defined[1] | (whole - 0.5 == whole).any())
+
+
 def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
     """Descend from the first guess. Where that may have led several outputs astray, try the others too."""
     has_rivals = 1 < len(land.base) <= FEW_OUTPUTS and not land.objective.couples_rows
@@ -152,8 +163,7 @@ def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
         rival = _descend_and_revise(land, hooks, first, may_link=True)
         found = rival.position.survey
         is_better = rival.loss + _CLEARLY * (found.pull * found.spread).max() < xp.nan_to_num(best.loss, nan=np.inf)
-        # A descent that never settles has left the region where the formula means anything, as for a negative shape.
-        is_better &= rival.position.converged | ~best.position.converged | ~xp.isfinite(best.loss)
+        is_better &= ~_is_among_poles(land, into_domain(rival.position.domain, rival.position.constant))
         return number + 1, _chosen((number == 0) | is_better, rival, best)
 
     nowhere = _first_position(land, xp.zeros(len(land.base), land.dtype), domain, held=True)

@@ -65,23 +65,24 @@ def _look_around(land: Landscape, present: Small, output: Small | int, place: Ca
     return when(~is_usable, lambda constant: _best(land, constant, place(powers))[0], constant)
 
 
-def _lone_guess(land: Landscape) -> Small:
-    """A loss that is undefined at 0 has an edge or a pole there, and past a pole it may fall without end.
+def _look_from_zero(land: Landscape, place: Callable[[Small], Small]) -> Small:
+    """`_look_around` from 0. A loss that is undefined there has an edge or a pole, and past a pole it may mean nothing.
 
-    So the targets' side of 0 comes first, and the other only if the loss is undefined on that one.
+    So the targets' side of 0 then comes first, and the other only if the loss is undefined on that one.
     """
-    zero = xp.zeros(1, land.dtype)
-    is_split = ~_is_finite(land.at(zero))
-    side = xp.where((_from_targets(land, 0)[:_TARGETS_TRIED] < 0).all(), -1, 1).astype(land.dtype)
+    zeros = xp.zeros(len(land.base), land.dtype)
+    is_split = ~_is_finite(land.at(zeros))
+    all_negative = (_from_targets(land, 0)[:_TARGETS_TRIED] < 0).all()
+    side = xp.where(all_negative & (len(zeros) == 1), -1, 1).astype(land.dtype)
 
     def look(attempt: Small, constant: Small) -> Small:
-        def place(values: Small) -> Small:
-            return xp.where(is_split & (attempt == 0), side * abs(values), values)[:, None]
+        def place_on_side(values: Small) -> Small:
+            return place(xp.where(is_split & (attempt == 0), side * abs(values), values))
 
         is_needed = (attempt == 0) | ~_is_finite(land.at(constant))
-        return when(is_needed, lambda constant: _look_around(land, constant, 0, place), constant)
+        return when(is_needed, lambda constant: _look_around(land, constant, 0, place_on_side), constant)
 
-    return fold(look, 2, xp.where(is_split, zero, zero + NEAR_ZERO))
+    return fold(look, 2, xp.where(is_split, zeros, zeros + NEAR_ZERO))
 
 
 def jitter_needed(land: Landscape) -> Small | None:
@@ -111,12 +112,12 @@ def guess(land: Landscape, number: Small) -> Small:
     """
     n_outputs = len(land.base)
     if n_outputs == 1 and not land.objective.couples_rows:
-        return _lone_guess(land)
+        return _look_from_zero(land, lambda values: values[:, None])
 
-    def move_all(constant: Small) -> Small:
+    def move_all(_: Small) -> Small:
         rising = np.linspace(1 / n_outputs, 1, n_outputs)  # for outputs that must be in order
         shapes = np.stack([np.ones(n_outputs), rising, rising[::-1]]).astype(land.dtype)
-        return _look_around(land, constant, 0, lambda values: (values[:, None, None] * shapes).reshape(-1, n_outputs))
+        return _look_from_zero(land, lambda values: (values[:, None, None] * shapes).reshape(-1, n_outputs))
 
     def move_one(output: Small, constant: Small) -> Small:
         def move(constant: Small) -> Small:
