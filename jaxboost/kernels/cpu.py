@@ -72,6 +72,8 @@ def _or_empty(array: Array | None, ndim: int, dtype: type) -> Array | np.ndarray
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
+    branches_freely = True
+
     def tree_shape(self, max_leaves: int, levels: int | None) -> TreeShape:
         return super().tree_shape(max(max_leaves, _LEAST_ROOM), None)
 

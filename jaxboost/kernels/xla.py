@@ -16,6 +16,8 @@ from jaxboost.kernels.routing import goes_left
 class Kernels:
     """The reference kernels. A subclass overrides what its device does better."""
 
+    branches_freely = False  # an accelerator waits for the host at each conditional
+
     def tree_shape(self, max_leaves: int, levels: int | None) -> TreeShape:
         """A shape that holds `max_leaves` and that nearby sizes share. `levels` is the depth of level-wise trees."""
         return TreeShape(max(2, 1 << (max_leaves - 1).bit_length()), levels)

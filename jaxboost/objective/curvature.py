@@ -193,7 +193,8 @@ def _summarised(
     if not blend:
         return found
     found = found._replace(tree_gradient=gradient)
-    return when(~trusted.all(), lambda found: _blended(kernels, found, secants, unit, nudges), found)
+    is_needed = ~trusted.all() if kernels.branches_freely else True
+    return when(is_needed, lambda found: _blended(kernels, found, secants, unit, nudges), found)
 
 
 def _curvature(site: Site, sizes: Small, *, apart: bool, blend: bool, whole: bool) -> Curvature:

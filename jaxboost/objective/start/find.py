@@ -94,7 +94,7 @@ def _lost_in_rounding(land: Landscape, position: Position) -> Small:
     """Whether the loss is not finite, or its values fail to show a short step, as differences of huge terms do."""
     here, nudge = land.at(position.constant), position.survey.width / 32
     there = land.at(position.constant + (nudge if position.directions is None else position.directions @ nudge))
-    is_finite = xp.isfinite(here.values).all()
+    is_finite = xp.isfinite(here.gradient).all()  # XLA may simplify an overflow out of the values alone
     if land.objective.couples_rows:
         return ~is_finite
     # Each row's rise should lie between what its slopes at the two ends predict, as it does across a kink too.
