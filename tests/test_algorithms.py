@@ -141,7 +141,7 @@ def test_units_of_the_target_and_the_weights_do_not_matter(loss):
             np.testing.assert_allclose(scaled, plain, atol=1e-3)
 
 
-@pytest.mark.parametrize(("scale", "shift"), [(1, 1e12), (1e25, 0), (1e-25, 0)])
+@pytest.mark.parametrize(("scale", "shift"), [(1, 1e12), (1e25, 0), (1e80, 0), (1e-25, 0)])
 def test_targets_beyond_float32_are_fitted_in_float64(scale, shift):
     plain = jb.fit(X, Y, squared, n_estimators=10, **PLAIN).predict(X)
     model = jb.fit(X, Y * scale + shift, squared, n_estimators=10, **PLAIN)

@@ -12,8 +12,8 @@ from jaxboost.objective.search import power_of_two
 from jaxboost.objective.start.landscape import Landscape
 
 BEND = 0.25  # over an output's width, the rows' slopes change by about this share
-_MOST_TRIES = 24
-_LEAST_WIDTH, _MOST_WIDTH = 2.0**-60, 2.0**60
+_MOST_TRIES = 56
+_WIDTH_LIMITS = {np.float32: (2.0**-60, 2.0**60), np.float64: (2.0**-92, 2.0**400)}
 
 
 class Survey(NamedTuple):
@@ -77,7 +77,7 @@ def survey(land: Landscape, here: Reading, directions: Small | None, last: Surve
         wanted = xp.where(settled, width, xp.where(cornered, xp.where(must_return, too_short, width), wanted))
         return _Tries(tries.count + 1, found, wanted, too_short, too_long, (wanted == width).all())
 
-    least, most = (xp.full_like(last.width, limit) for limit in (_LEAST_WIDTH, _MOST_WIDTH))
+    least, most = (xp.full_like(last.width, limit) for limit in _WIDTH_LIMITS[land.dtype.type])
     first = _Tries(np.int32(0), last, last.width, least, most, np.False_)
     found = while_loop(lambda tries: ~tries.done & (tries.count < _MOST_TRIES), advance, first).survey
-    return found._replace(width=xp.where(found.width < _MOST_WIDTH / 2, found.width, last.width))  # else it never bends
+    return found._replace(width=xp.where(found.width < most / 2, found.width, last.width))  # else it never bends
