@@ -7,7 +7,7 @@ import workloads
 
 import jaxboost as jb
 from jaxboost.kernels import CpuKernels, Kernels
-from jaxboost.kernels.interface import Growth, TreeShape
+from jaxboost.kernels.interface import Growth
 from jaxboost.trees.grow import grow
 
 if __name__ == "__main__":
@@ -20,16 +20,16 @@ if __name__ == "__main__":
         )
 
     whole = (fit(45) - fit(5)) / 40 * 1e3
-    plan = jb.init(data, loss, jb.Config(max_depth=6)).setup.plan
     active = data.rows.weight > 0
     gradient, curvature = (0.5 - data.rows.y) * active, 0.25 * active
 
     def trees(kernels, depth, count):
         """The time of one of `count` trees that are grown in one call."""
         copies = jnp.tile(gradient, (count, 1, 1)), jnp.tile(curvature, (count, 1))
+        plan = jb.init(data, loss, jb.Config(max_depth=depth)).setup.plan
         seeds = jnp.arange(count, dtype=jnp.uint32)
         arguments = kernels, data.rows.table, Growth(*copies, active, None, plan.groups, plan.grow, seeds)
-        compiled, shape = jax.jit(grow), TreeShape(2**depth, depth, False)
+        compiled, shape = jax.jit(grow), kernels.tree_shape(2**depth, depth)
         return measure.seconds(lambda: jax.block_until_ready(compiled(*arguments, shape)), 3) / count * 1e3
 
     stump, tree = trees(CpuKernels(), 1, 8), trees(CpuKernels(), 6, 8)
