@@ -2,11 +2,12 @@
 
 from jaxboost.losses.classification import Exponential, Focal, Hinge, Logistic, Multilabel, Ordinal, Softmax
 from jaxboost.losses.counts import Gamma, NegativeBinomial, Poisson, Tweedie
+from jaxboost.losses.cox import Cox
 from jaxboost.losses.distributions import GaussianMixture, LogNormal, Normal, StudentT
 from jaxboost.losses.ranking import LambdaRank, ListNet
 from jaxboost.losses.regression import Absolute, Expectile, Quantile, Quantiles, Squared
 from jaxboost.losses.robust import Cauchy, Huber, LogCosh, Tukey
-from jaxboost.losses.survival import AFT, Cox
+from jaxboost.losses.survival import AFT
 
 __all__ = [
     "AFT",
