@@ -18,6 +18,10 @@ from jaxboost.data.columns import (
     read_series,
 )
 
+_WHOLE_IN_FLOAT32 = 2**24
+_LEAST_FLOATS = 4096  # across the targets' spread. With fewer, rounding the scores shows in a fit's error
+_MEANINGFUL_BITS = 42  # float64 values that agree this far differ by arithmetic's rounding, as 0.1 + 0.2 and 0.3 do
+
 
 def read_numbers(data: Any, name: str, n_rows: int) -> np.ndarray:
     """A numeric array with one entry, or one row, for each row of X."""
@@ -63,6 +67,8 @@ def read_target(y: Any, n_rows: int, weight: np.ndarray | None, name: str = "y")
         raise ValueError(f"Fitting requires {name} to be passed, but the target {name} is None or empty.")
     if isinstance(y, np.ndarray):
         _require_finite(y, name, weight, "Drop such rows or give them weight 0")
+        if y.ndim == 1 and y.dtype.kind in "iu" and _size(y) >= _WHOLE_IN_FLOAT32:
+            return y.astype(np.float64)  # amounts, since no label or index is so large
     return y
 
 
@@ -124,6 +130,11 @@ def read_group(group: Any, n_rows: int, name: str = "group") -> np.ndarray | Non
     return np.argsort(np.argsort(first))[codes].astype(np.int32)
 
 
+def _size(values: np.ndarray) -> float:
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    return max(abs(float(finite.max(initial=0))), abs(float(finite.min(initial=0))))
+
+
 def needs_float64(values: np.ndarray) -> bool:
     """Whether float32 would blur these values, or scores of their size, or overflow on their squares."""
     if values.dtype.kind == "b" or not values.size:
@@ -131,13 +142,14 @@ def needs_float64(values: np.ndarray) -> bool:
     by_column = values.reshape(len(values), -1)
     if by_column.shape[1] > 1:
         return any(needs_float64(column) for column in by_column.T)
-    sample = np.unique(values[:: max(1, len(values) // 1000)].astype(np.float64))
-    sample = sample[np.isfinite(sample)]
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    size = max(abs(float(finite.max(initial=0))), abs(float(finite.min(initial=0))))
-    if size >= (1e12 if values.dtype.kind == "f" else 2**24) or 0 < size < 1e-12:
+    size = _size(values)
+    if size >= (1e12 if values.dtype.kind == "f" else _WHOLE_IN_FLOAT32) or 0 < size < 1e-12:
         return True
+    sample = values[:: max(1, len(values) // 1000)].astype(np.float64)
+    fraction, exponent = np.frexp(sample[np.isfinite(sample)])
+    sample = np.unique(np.ldexp(np.round(np.ldexp(fraction, _MEANINGFUL_BITS)), exponent - _MEANINGFUL_BITS))
     if len(sample) < 2:
         return bool(len(sample)) and size > 2**10
+    # The spread is judged where values lie thickest, so that neither outliers nor gaps between clusters count.
     steps = np.diff(sample) / np.spacing(np.abs(sample[1:]).astype(np.float32)).astype(np.float64)
-    return bool(np.quantile(steps, 0.25) < 64)
+    return bool(np.quantile(steps, 0.25) * len(sample) < _LEAST_FLOATS)
