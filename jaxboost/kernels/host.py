@@ -4,7 +4,6 @@ These call the native library directly: they read the caller's array in place, i
 size, with nothing to compile. Without the library, their NumPy and XLA twins serve.
 """
 
-import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxboost.compiler.fork import is_forked, refuse_if_forked
+from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.scopes import standard_promotion
 from jaxboost.kernels import routing
 from jaxboost.kernels.interface import N_BINS, Structure
@@ -107,11 +106,6 @@ class PackedTrees:
         self._arrays = children, column, left_bins
         self._values, self._dtype = np.ascontiguousarray(values, np.float64), values.dtype
 
-    @property
-    def _native(self) -> ctypes.CDLL | None:
-        """The native kernels, unless an accelerator can do the work."""
-        return library() if is_forked() or jax.default_backend() == "cpu" else None
-
     def _arguments(self, bins: np.ndarray) -> tuple[int, ...]:
         assert bins.dtype == np.uint8 and bins.flags.c_contiguous and bins.shape[1] > 0
         n_rounds, n_trees, n_splits = self._arrays[1].shape
@@ -125,7 +119,7 @@ class PackedTrees:
 
     def sums(self, bins: np.ndarray) -> np.ndarray:
         """The sum of each row's leaf values, (K, rows) float64."""
-        native, values = self._native, self._values
+        native, values = library(), self._values
         if native is None:
             return self._on_device(routing.sum_trees, bins, values).astype(np.float64)
         n_outputs = values.shape[1]
@@ -142,7 +136,7 @@ class PackedTrees:
 
     def leaves(self, bins: np.ndarray) -> np.ndarray:
         """Each row's leaf in each tree, (rounds, T, rows) uint16."""
-        native = self._native
+        native = library()
         if native is None:
             return self._on_device(routing.find_leaves, bins).astype(np.uint16)
         out = np.empty((*self._arrays[1].shape[:2], len(bins)), np.uint16)

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboost.compiler.fork import refuse_if_forked
+from jaxboost.compiler.fork import is_forked, refuse_if_forked
+from jaxboost.compiler.programs import is_transformed
 from jaxboost.compiler.scopes import standard_promotion, unshared
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner, Encoded
@@ -95,11 +96,15 @@ class Predictor:
             smooth: Blur each numeric feature by this share of its training distribution, such as 0.05, so that the
                 scores have useful gradients with respect to X. They tend to the exact ones as it goes to zero.
         """
+        if self._stays_on_device(X):
+            return self._on_device("predict_raw", X, offset=offset, smooth=smooth)
         sums = self.forest.sums(self.bin(X)) if smooth is None else self._smooth_sums(X, smooth)
         return self.with_offset(self.forest.link(sums).T, offset)
 
     def predict(self, X: Any, *, offset: Any = None, smooth: Any = None) -> Any:
         """The scores of `predict_raw`, passed through the loss's inverse link, `loss.predict`."""
+        if self._stays_on_device(X):
+            return self._on_device("predict", X, offset=offset, smooth=smooth)
         return self.apply_link(self.predict_raw(X, offset=offset, smooth=smooth))
 
     def apply_link(self, raw: Any) -> Any:
@@ -127,6 +132,8 @@ class Predictor:
 
     def apply(self, X: Any) -> Any:
         """Each row's leaf in each tree: (rows, rounds), or (rows, rounds, outputs) with a tree for each output."""
+        if self._stays_on_device(X):
+            return self._on_device("apply", X)
         leaves = self.forest.leaves(self.bin(X)).transpose(2, 0, 1).astype(np.int32)
         return leaves[..., 0] if leaves.shape[2] == 1 else leaves
 
@@ -202,6 +209,29 @@ class Predictor:
         with standard_promotion():
             return xp.clip(raw, low, high)
 
+    def _stays_on_device(self, X: Any) -> bool:
+        """Whether `X` is on an accelerator, and JAX's present precision holds all of it and of the scores."""
+        values = X.values if isinstance(X, Encoded) else X
+        if not is_on_accelerator(values) or not jnp.issubdtype(values.dtype, jnp.floating):
+            return False
+        is_matrix = isinstance(X, Encoded) or all(map(encoding.encodes_as_itself, self.binner.features))
+        is_held = all(jax.dtypes.canonicalize_dtype(each.dtype) == each.dtype for each in (values, self.values))
+        return is_matrix and is_held and not is_transformed()
+
+    def _on_device(self, method: str, X: Any, **options: Any) -> Any:
+        """Run a method as one program, which copies nothing to the host."""
+        offset, width = options.get("offset"), options.get("smooth")
+        if offset is not None and not isinstance(offset, jax.Array):
+            options["offset"] = read_offset(offset, len(X.values if isinstance(X, Encoded) else X), None)
+        if width is not None:
+            smoothing.check_width(width)
+        return _compiled(self._device_copy, X, options, method=method, depth=self.forest.depth)
+
+    @functools.cached_property
+    def _device_copy(self) -> Self:
+        self.forest.validate(len(self.binner.source))
+        return jax.device_put(unshared(self.replace(history={})))
+
     def _bin_on_host(self, X: Any) -> np.ndarray:
         if isinstance(X, Encoded):
             return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, np))
@@ -216,6 +246,18 @@ class Predictor:
             matrix = encoding.float_matrix(self.binner, X, jnp)
             return smoothing.smooth_sums(self.binner, unshared(self.forest), matrix, width)
         return smoothing.host_smooth_sums(self.binner, self.forest, encoding.float_matrix(self.binner, X, np), width)
+
+
+def is_on_accelerator(values: object) -> bool:
+    """Whether `values` is a concrete array on one GPU or TPU."""
+    if not isinstance(values, jax.Array) or isinstance(values, jax.core.Tracer) or is_forked():
+        return False
+    return [device.platform != "cpu" for device in values.devices()] == [True]
+
+
+@functools.partial(jax.jit, static_argnames=("method", "depth"))
+def _compiled(model: Predictor, X: Any, options: Mapping[str, Any], *, method: str, depth: int | None) -> Any:
+    return getattr(model.replace(forest=model.forest.known_to_have(depth)), method)(X, **options)
 
 
 def refuse_traced(what: str, traced: bool) -> None:

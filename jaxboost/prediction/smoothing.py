@@ -76,15 +76,18 @@ def smooth_sums(binner: Binner, forest: Forest, matrix: Array, width: Array) -> 
     knot, beyond = _place(scale, matrix[:, binner.source.astype(np.int32)].T, bins)
     spread = jnp.maximum(jnp.asarray(width, matrix.dtype), _NARROWEST) * (math.sqrt(3) / math.pi)
 
-    def leaf_chances(tree: Structure) -> Array:
+    def ranks_of(tree: Structure) -> Array:
+        """(3, splits): the least rank that reaches each split, its cut, and the greatest."""
+        n_left = jax.lax.population_count(tree.left_bins).sum(1, dtype=jnp.int32) - (tree.left_bins[:, 0] & 1)
+        cut = scale.ranks[tree.column, n_left]
+        low, high = _interval(tree.column, cut, *_parents(tree.children))
+        return jnp.stack([low, jnp.clip(cut, low, high), high])
+
+    def leaf_chances(tree: Structure, ranks: Array) -> Array:
         column, splits = tree.column, jnp.arange(len(tree.column))[:, None]
         parent, is_right = _parents(tree.children)
-        left_of = jnp.unpackbits(tree.left_bins, axis=1, bitorder="little")[:, 1:]
-        cut = scale.ranks[column, left_of.sum(1, dtype=jnp.int32)]
-        low, high = _interval(column, cut, parent, is_right)
         below_low, below_cut, below_high = (
-            jax.nn.sigmoid(((rank[:, None] - knot[column]) - beyond[column]) / spread)
-            for rank in (low, jnp.clip(cut, low, high), high)
+            jax.nn.sigmoid(((rank[:, None] - knot[column]) - beyond[column]) / spread) for rank in ranks
         )
         inside = below_high - below_low
         reached = inside > 8 * jnp.finfo(inside.dtype).eps  # elsewhere the node has no weight, and the ratio is noise
@@ -94,13 +97,14 @@ def smooth_sums(binner: Binner, forest: Forest, matrix: Array, width: Array) -> 
         return _path_products(left, parent, is_right)
 
     @jax.checkpoint  # gradients keep a tree's nodes x rows in memory, not the forest's
-    def add_round(total: Array, round: tuple[Structure, Array]) -> tuple[Array, None]:
-        chances = jax.vmap(leaf_chances)(round[0])
+    def add_round(total: Array, round: tuple[Structure, Array, Array]) -> tuple[Array, None]:
+        chances = jax.vmap(leaf_chances)(round[0], round[2])
         leaves = round[1].astype(total.dtype).reshape(len(chances), -1, round[1].shape[1])
         return total + jnp.einsum("tkl,tlr->tkr", leaves, chances, precision="highest").reshape(total.shape), None
 
     zeros = jnp.zeros((forest.n_outputs, matrix.shape[0]), jnp.promote_types(forest.values.dtype, matrix.dtype))
-    return jax.lax.scan(add_round, zeros, (forest.trees, forest.values))[0] + forest.start[:, None]
+    ranks = jax.vmap(jax.vmap(ranks_of))(forest.trees)  # all trees at once: a GPU waits for the host at each level
+    return jax.lax.scan(add_round, zeros, (forest.trees, forest.values, ranks))[0] + forest.start[:, None]
 
 
 def host_smooth_sums(binner: Binner, forest: Forest, matrix: np.ndarray, width: float) -> np.ndarray:

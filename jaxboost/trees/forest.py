@@ -82,6 +82,17 @@ class Forest:
     def is_traced(self) -> bool:
         return is_traced(self)
 
+    @functools.cached_property
+    def depth(self) -> int | None:
+        """The most splits on the way to a leaf, and at least 1. None if the trees are traced."""
+        return None if is_traced(self.trees) else _depth(np.asarray(self.trees.children))
+
+    def known_to_have(self, depth: int | None) -> "Forest":
+        """A copy of traced trees that knows their `depth`."""
+        forest = self.replace()
+        vars(forest)["depth"] = depth
+        return forest
+
     def replace(self, **changes: Any) -> "Forest":
         """A copy with some arrays changed."""
         return dataclasses.replace(self, **changes)
@@ -99,7 +110,7 @@ class Forest:
             refuse_if_forked("Prediction under jit, vmap or grad")
             with standard_promotion():
                 forest = unshared(self).expanded()
-                return routing.sum_trees(bins, *forest.trees[:3], forest.values) + forest.start[:, None]
+                return routing.sum_trees(bins, *forest.trees[:3], forest.values, self.depth) + forest.start[:, None]
         self.validate(bins.shape[1])
         sums = self._on_host.sums(np.ascontiguousarray(bins))
         sums += np.asarray(self.start)[:, None]
@@ -110,7 +121,7 @@ class Forest:
         if self.is_traced or isinstance(bins, jax.core.Tracer):
             refuse_if_forked("Prediction under jit, vmap or grad")
             with standard_promotion():
-                return routing.find_leaves(bins, *self.trees[:3])
+                return routing.find_leaves(bins, *self.trees[:3], self.depth)
         self.validate(bins.shape[1])
         leaves = self._on_host.leaves(np.ascontiguousarray(bins))
         return leaves.reshape(self.n_rounds, self.trees_per_round, len(bins))
@@ -243,6 +254,18 @@ class Forest:
 def on_host_if_concrete(array: AnyArray) -> AnyArray:
     """The array as NumPy's, unless it is traced. Slicing a JAX array would compile a program for each size."""
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+
+def _depth(children: np.ndarray) -> int:
+    children = children.reshape(-1, *children.shape[-2:])
+    tree, node = np.arange(len(children)), np.zeros(len(children), int)
+    for depth in range(1, children.shape[1]):
+        below = children[tree, node]
+        # Damaged links may meet, and the paths would then double at each level.
+        tree, node = np.divmod(np.unique((tree[:, None] * children.shape[1] + below)[below >= 0]), children.shape[1])
+        if not len(node):
+            return depth
+    return children.shape[1]
 
 
 def _require(holds: bool | np.bool_, fault: str) -> None:
