@@ -12,6 +12,7 @@ from jaxboost import limits
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
+from jaxboost.inspection.names import names_of_outputs
 from jaxboost.prediction.predictor import Predictor
 
 MAX_GRID_POINTS = 2**20
@@ -26,11 +27,13 @@ class PartialDependence:
         values: One axis for each feature, then one for the outputs if there are several.
         grid: Each feature's values.
         feature_names: Each feature's name.
+        output_names: `Model.output_names`, or None if a link gave something other than a value for each output.
     """
 
     values: Any
     grid: tuple[np.ndarray, ...]
     feature_names: tuple[str, ...]
+    output_names: list[str] | None = None
 
 
 def feature_positions(model: Predictor, features: Any) -> list[int]:
@@ -70,7 +73,12 @@ def partial_dependence(
         jax.tree.map(lambda values: values.reshape(*shape, *values.shape[1:]), means),
         tuple(map(_as_array, grids)),
         tuple(model.feature_names[position] for position in positions),
+        names_of_outputs(model) if not link or _has_an_axis_of(means, model.n_outputs) else None,
     )
+
+
+def _has_an_axis_of(means: Any, n_outputs: int) -> bool:
+    return isinstance(means, np.ndarray) and means.shape[1:] == (n_outputs,)
 
 
 def _default_grid(feature: Feature, resolution: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Each feature's part in each row's score."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from jaxboost import limits
 from jaxboost.data import encoding
 from jaxboost.data.features import Feature
+from jaxboost.inspection.names import names_of_outputs
 from jaxboost.inspection.tree_shap import TreeShap
+from jaxboost.objective.outputs import output_position
 from jaxboost.prediction.predictor import Predictor
 from jaxboost.trees.domain import into_domain
 
@@ -26,6 +28,7 @@ class Explanation:
             (rows, outputs).
         data: The rows as numbers, (rows, features), as `Model.encode` gives them.
         feature_names: One for each feature.
+        output_names: `Model.output_names`.
     """
 
     values: np.ndarray
@@ -33,6 +36,17 @@ class Explanation:
     data: np.ndarray
     feature_names: list[str]
     features: tuple[Feature, ...]
+    output_names: list[str] | None = None
+
+    def output(self, output: int | str) -> "Explanation":
+        """The explanation of one output, given by name or position."""
+        position = output_position(output, self.output_names, self.values.shape[2] if self.values.ndim > 2 else 1)
+        if self.values.ndim == 2:
+            return self
+        names = self.output_names and [self.output_names[position]]
+        return replace(
+            self, values=self.values[..., position], base_values=self.base_values[:, position], output_names=names
+        )
 
     def to_shap(self) -> Any:
         """The same as a `shap.Explanation`, which that package's plots take. Categories and times show as such."""
@@ -41,7 +55,11 @@ class Explanation:
         shown = np.empty(self.data.shape, object)
         for index, feature in enumerate(self.features):
             shown[:, index] = encoding.decode(feature, self.data[:, index])
-        return shap.Explanation(self.values, self.base_values, self.data, shown, feature_names=self.feature_names)
+        names = {
+            "feature_names": self.feature_names,
+            "output_names": self.output_names if self.values.ndim > 2 else None,
+        }
+        return shap.Explanation(self.values, self.base_values, self.data, shown, **names)
 
     def __repr__(self) -> str:
         axes = zip(self.values.shape, ("rows", "features", "outputs"), strict=False)
@@ -59,7 +77,8 @@ def explain(model: Predictor, tree_shap: TreeShap, X: Any, offset: Any) -> Expla
         values *= _secants(np.asarray(forest.domain), mean_sum[:, None], values.sum(1).T).T[:, None]
     base = np.asarray(model.with_offset(np.tile(forest.link(mean_sum), (len(bins), 1)), offset))
     values = values[..., 0] if model.n_outputs == 1 else values
-    return Explanation(values, base, np.asarray(model.encode(X).values), model.feature_names, model.binner.features)
+    data = np.asarray(model.encode(X).values)
+    return Explanation(values, base, data, model.feature_names, model.binner.features, names_of_outputs(model))
 
 
 def _secants(domain: np.ndarray, origin: np.ndarray, moves: np.ndarray) -> np.ndarray:

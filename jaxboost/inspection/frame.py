@@ -6,6 +6,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from jaxboost.inspection.names import names_of_outputs
 from jaxboost.inspection.splits import Splits
 from jaxboost.prediction.predictor import Predictor
 
@@ -43,6 +44,8 @@ def trees_to_dataframe(model: Predictor, backend: str) -> Any:
         "count": nodes.count,
         **({} if model.forest.weight is None else {"weight": nodes.weight}),
     }
+    if "output" in columns and (output_names := names_of_outputs(model)):
+        columns["output_name"] = [output_names[output] for output in nodes.place_in_round]
     values = {"value": nodes.own_value[:, 0]} if nodes.own_value.shape[1] == 1 else {}
     if nodes.outputs_per_tree > 1:
         values |= {f"value_{output}": each for output, each in enumerate(nodes.value.T)}

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from jaxboost.inspection.names import position_of_output
 from jaxboost.prediction.predictor import Predictor
 from jaxboost.trees.nodes import Nodes
 
 KINDS = "influence", "gain", "splits"
 
 
-def importances(model: Predictor, kind: str, output: int | None) -> np.ndarray:
+def importances(model: Predictor, kind: str, output: int | str | None) -> np.ndarray:
     """See `Model.importances`."""
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}, not {kind!r}.")
@@ -19,7 +20,7 @@ def importances(model: Predictor, kind: str, output: int | None) -> np.ndarray:
     if output is not None:
         if shares.shape[1] < model.n_outputs:
             raise ValueError("This model's outputs share their trees, so importances are for all of them together.")
-        shares = shares[:, [checked_index(output, model.n_outputs, "output")]]
+        shares = shares[:, [position_of_output(model, output)]]
     if kind == "splits":
         return np.bincount(feature[shares.any(1)[tree]], minlength=model.n_features).astype(np.int64)
     gains = nodes.gain[splits].clip(0, np.finfo(np.float32).max)
@@ -44,10 +45,3 @@ def _shares_of_outputs(nodes: Nodes) -> np.ndarray:
     np.add.at(moves, nodes.tree[leaves], chance[:, None] * nodes.value[leaves] ** 2)
     moves /= np.where(moves.any(0), moves.sum(0), 1)
     return np.divide(moves, moves.sum(1, keepdims=True), out=own, where=moves.any(1, keepdims=True))
-
-
-def checked_index(index: int, size: int, argument: str) -> int:
-    """`index` as a position among `size` things. Negative ones count from the end."""
-    if not isinstance(index, int | np.integer) or not -size <= index < size:
-        raise ValueError(f"{argument} must be an integer below {size}, the model's number of them, not {index!r}.")
-    return int(index) % size

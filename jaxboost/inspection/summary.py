@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.importance import importances
+from jaxboost.inspection.names import names_of_outputs
 from jaxboost.inspection.splits import shortened
 from jaxboost.prediction.detached_loss import DetachedLoss
 from jaxboost.prediction.predictor import Predictor
 
 _FEATURES_SHOWN, _FIELDS_SHOWN, _CURVE_POINTS = 10, 8, 120
+_SHOWN_AS_OUTPUTS = "n_outputs", "output_names"
 _BLUE = "#2a78b8"
 _CELL = "padding:2px 14px 2px 0;border:0;text-align:left;white-space:nowrap;vertical-align:middle"
 
@@ -52,7 +54,7 @@ def _facts(model: Predictor) -> str:
     detached = isinstance(loss, DetachedLoss)
     rows = [("Loss", _text(model.loss_name) + _faint(" (code not loaded)") * detached)]
     fields = loss.fields if isinstance(loss, DetachedLoss) else vars(loss)
-    shown = [(name, value) for name, value in fields.items() if _is_plain(value) and name != "n_outputs"]
+    shown = [(name, value) for name, value in fields.items() if _is_plain(value) and name not in _SHOWN_AS_OUTPUTS]
     rows += [(f"&emsp;{_text(name)}", _text(_number(value))) for name, value in shown[:_FIELDS_SHOWN]]
     if model.inverse_link is not None:
         own = "the loss's own" if model.bounds is None else "clipping, to stay in the loss's domain"
@@ -63,7 +65,7 @@ def _facts(model: Predictor) -> str:
     if model.forest.domain is not None:
         edges = np.asarray(model.forest.domain).T.tolist()
         rows.append(("Domain", _text(", ".join(f"({low:.4g}, {high:.4g})" for low, high in edges))))
-    rows += [("Start", _text(_number(model.start))), ("Rounds", f"{model.n_rounds:,}")]
+    rows += [*_starts(model), ("Rounds", f"{model.n_rounds:,}")]
     if model.n_rounds:
         leaves = (np.diff(nodes.roots) + 1) // 2
         rows.append(("Leaves a tree", f"{leaves.mean():,.1f} on average, {leaves.max():,} at most"))
@@ -73,8 +75,18 @@ def _facts(model: Predictor) -> str:
     return _table("Summary", [(_faint(name), value) for name, value in rows])
 
 
+def _starts(model: Predictor) -> list[tuple[str, str]]:
+    if not (names := names_of_outputs(model)):
+        return [("Start", _text(_number(model.start)))]
+    starts = zip(names[:_FIELDS_SHOWN], np.asarray(model.start), strict=False)
+    more = [(f"&emsp;and {len(names) - _FIELDS_SHOWN:,} more", "")] * (len(names) > _FIELDS_SHOWN)
+    return [("Start", ""), *((f"&emsp;{_text(name)}", _number(start)) for name, start in starts), *more]
+
+
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, str | int | float | tuple) or hasattr(value, "dtype")
+    if isinstance(value, tuple):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, str | int | float) or hasattr(value, "dtype")
 
 
 def _number(value: Any) -> str:

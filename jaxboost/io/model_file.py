@@ -11,6 +11,7 @@ from jaxboost.io.saved_classes import describe_classes, restore_classes
 from jaxboost.io.saved_features import describe_binner, restore_binner
 from jaxboost.io.saved_loss import describe_loss, restore_loss
 from jaxboost.kernels.interface import Structure
+from jaxboost.objective.outputs import output_count, output_names
 from jaxboost.prediction.predictor import LINKS, Predictor, refuse_traced
 from jaxboost.trees.forest import Forest
 
@@ -39,7 +40,7 @@ def write_model(model: Predictor, path: str | os.PathLike[str]) -> None:
         "format": FORMAT,
         "version": VERSION,
         **binner,
-        "loss": loss,
+        "loss": loss | {"output_names": output_names(model.loss)},
         "link": model.link,
         "classes": describe_classes(model.classes),
         "constraints": _plain_constraints(model.constraints, model.n_features, model.n_outputs),
@@ -60,7 +61,7 @@ def read_model(path: str | os.PathLike[str], loss: Any) -> dict[str, Any]:
         _require(header["link"] in (None, *LINKS), "the link")
         leaves = [arrays[f"loss/{index}"] for index in range(len(header["loss"]["leaves"]))]
         saved_loss = restore_loss(header["loss"], leaves, None)
-        _require(getattr(saved_loss, "n_outputs", None) in (None, forest.n_outputs), "the loss's number of outputs")
+        _require(output_count(saved_loss) in (None, forest.n_outputs), "the loss's number of outputs")
         fields = {
             "forest": forest,
             "history": history,
@@ -73,7 +74,12 @@ def read_model(path: str | os.PathLike[str], loss: Any) -> dict[str, Any]:
         }
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{os.fspath(path)} is an inconsistent model file: {error}") from error
-    return fields | {"loss": saved_loss if loss is None else restore_loss(header["loss"], leaves, loss)}
+    if loss is None:
+        return fields | {"loss": saved_loss}
+    loss = restore_loss(header["loss"], leaves, loss)
+    if output_count(loss) not in (None, forest.n_outputs):
+        raise TypeError(f"The model has {forest.n_outputs} outputs, and the loss given has {output_count(loss)}.")
+    return fields | {"loss": loss}
 
 
 def _require(holds: bool | np.bool_, what: str) -> None:

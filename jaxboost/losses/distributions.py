@@ -113,6 +113,7 @@ class Normal(Distribution):
     """The Normal distribution. The outputs are the mean and the log of the standard deviation."""
 
     n_outputs = 2
+    output_names = "loc", "scale"
 
     def __call__(self, raw: Array, y: Array) -> Array:
         return _normal_loss(y, raw[0], self._scale(raw[1]))
@@ -181,6 +182,7 @@ class StudentT(Distribution):
     tail: float = learned(default=-1.5)
 
     n_outputs = 2
+    output_names = "loc", "scale"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -241,6 +243,10 @@ class GaussianMixture(Distribution):
     @property
     def n_outputs(self) -> int:
         return 3 * self.n_components
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(f"{name}[{k}]" for name in ("loc", "scale", "weight") for k in range(self.n_components))
 
     def __call__(self, raw: Array, y: Array) -> Array:
         return -jax.nn.logsumexp(self._log_joint(raw, y))

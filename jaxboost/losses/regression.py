@@ -107,6 +107,10 @@ class Quantiles(Loss):
     def n_outputs(self) -> int:
         return len(self.levels)
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.levels))
+
     def __call__(self, raw: Array, y: Array) -> Array:
         return _pinball(y - raw, jnp.array(self.levels, raw.dtype))
 

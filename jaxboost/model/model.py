@@ -15,6 +15,7 @@ from jaxboost.inspection.dependence import PartialDependence, partial_dependence
 from jaxboost.inspection.explanation import Explanation, explain
 from jaxboost.inspection.frame import trees_to_dataframe
 from jaxboost.inspection.importance import importances
+from jaxboost.inspection.names import names_of_outputs
 from jaxboost.inspection.summary import summary_html
 from jaxboost.inspection.tree_shap import TreeShap
 from jaxboost.io.model_file import read_model, write_model
@@ -53,6 +54,11 @@ class Model(Predictor):
             features given by position. `Config(**model.constraints)` takes them. It is empty if there are none.
     """
 
+    @property
+    def output_names(self) -> list[str] | None:
+        """What the loss calls its outputs; or else a classifier's labels as text, if each has an output; or None."""
+        return names_of_outputs(self)
+
     def explain(self, X: Any, *, offset: Any = None) -> Explanation:
         """Exact SHAP values of the raw scores. An `offset` goes into the base values.
 
@@ -67,14 +73,14 @@ class Model(Predictor):
         refuse_traced("explain", self.forest.is_traced or is_traced((X, offset)))
         return explain(self, self._tree_shap, X, offset)
 
-    def importances(self, kind: str = "influence", *, output: int | None = None) -> np.ndarray:
+    def importances(self, kind: str = "influence", *, output: int | str | None = None) -> np.ndarray:
         """One number for each of `feature_names`.
 
         Args:
             kind: "influence" is Friedman's relative influence: the root of the total gain of a feature's splits,
                 averaged over outputs, with the greatest scaled to 100. "gain" is its share of the total gain.
                 "splits" counts its splits.
-            output: Count only the trees that move this output.
+            output: Count only the trees that move this output, given by name or position.
         """
         return importances(self, kind, output)
 

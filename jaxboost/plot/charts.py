@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from jaxboost.inspection.names import position_of_output
 from jaxboost.inspection.splits import shortened
-from jaxboost.plot.style import PLAIN, as_model, legend, new_axes
+from jaxboost.plot.style import PLAIN, as_model, legend, new_axes, output_label
 
 _TITLES = {"influence": "relative influence", "gain": "share of the gain", "splits": "splits"}
 
@@ -52,7 +53,7 @@ def _curves_of(history: dict[str, Any], metric: str | None) -> dict[str, np.ndar
 
 
 def importances(
-    model: Any, kind: str = "influence", *, output: int | None = None, top: int = 20, ax: Axes | None = None
+    model: Any, kind: str = "influence", *, output: int | str | None = None, top: int = 20, ax: Axes | None = None
 ) -> Axes:
     """A bar for each of the `top` most important features. `kind` and `output` are as in `Model.importances`."""
     model = as_model(model)
@@ -66,5 +67,8 @@ def importances(
     ax.set_yticks(range(len(order)), [shortened(names[index]) for index in order], **PLAIN)
     ax.set(xlim=(0, 1.12 * (values.max() or 1)), ylim=(len(order) - 0.4, -0.6))
     ax.tick_params(axis="y", length=0)
-    ax.set_xlabel(_TITLES[kind] + f" (top {top} of {len(values):,} features)" * (top < len(values)))
+    title = _TITLES[kind]
+    if output is not None:
+        title += f" for {output_label(model.output_names, position_of_output(model, output))}"
+    ax.set_xlabel(title + f" (top {top} of {len(values):,} features)" * (top < len(values)), **PLAIN)
     return ax

@@ -7,9 +7,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from jaxboost import limits
-from jaxboost.inspection.importance import checked_index
+from jaxboost.inspection.names import position_of_output
 from jaxboost.inspection.splits import Splits, shortened
-from jaxboost.plot.style import PLAIN, as_model, new_axes
+from jaxboost.plot.style import PLAIN, as_model, new_axes, output_label
 
 MAX_ENDS = 512
 _FONT_SIZE = 8
@@ -18,20 +18,22 @@ _VALUES_SHOWN = 4
 
 
 def tree(
-    model: Any, round: int = 0, *, output: int | None = None, max_depth: int | None = 4, ax: Axes | None = None
+    model: Any, round: int = 0, *, output: int | str | None = None, max_depth: int | None = 4, ax: Axes | None = None
 ) -> Axes:
     """The tests and leaf values of one tree. Leaves are red where they raise the score and blue where they lower it.
 
     Args:
         model: A model or a fitted estimator.
         round: Which round's tree, from 0.
-        output: Which output's. By default the first tree of the round, with all the values that it has.
+        output: Which output's, by name or position. By default the first tree of the round, with all its values.
         max_depth: Deeper branches are summed up in one box each. None draws them all.
         ax: Where to draw.
     """
     model = as_model(model)
-    nodes, round = model.nodes, checked_index(round, model.n_rounds, "round")
-    chosen = 0 if output is None else checked_index(output, model.n_outputs, "output")
+    if not isinstance(round, int | np.integer) or not -model.n_rounds <= round < model.n_rounds:
+        raise ValueError(f"round must be an integer below {model.n_rounds}, the model's number of them, not {round!r}.")
+    nodes, round = model.nodes, int(round) % model.n_rounds
+    chosen = 0 if output is None else position_of_output(model, output)
     index = round * nodes.trees_per_round + chosen % nodes.trees_per_round
     root, end = nodes.roots[index : index + 2]
     splits, names = Splits.of(model), model.feature_names
@@ -79,7 +81,8 @@ def tree(
         ax.text(x, y, "\n".join(texts[node]), va="center", size=_FONT_SIZE, color="black", bbox=box, **PLAIN)
     ax.set(xlim=(-0.1, max(lefts[-1], 2) - 0.3), ylim=(len(ends) - 0.5, -0.5))
     own = output is not None or not shared
-    ax.set_title(f"Round {round}" + f", output {chosen}" * own, loc="left", size="medium")
+    title = f"Round {round}" + f", {output_label(model.output_names, chosen)}" * own
+    ax.set_title(title, loc="left", size="medium", **PLAIN)
     ax.set_axis_off()
     return ax
 

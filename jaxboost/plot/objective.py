@@ -11,12 +11,12 @@ from jax import Array
 from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.programs import from_host
 from jaxboost.data.dataset import Dataset
-from jaxboost.inspection.importance import checked_index
 from jaxboost.inspection.splits import shortened
 from jaxboost.loss import BatchLoss, GroupLoss, Loss, as_loss, loss_name, overrides
 from jaxboost.model.model import Model
 from jaxboost.objective.check.explorer import Explorer, scores_near
-from jaxboost.plot.style import legend, new_axes
+from jaxboost.objective.outputs import output_count, output_names, output_position
+from jaxboost.plot.style import PLAIN, legend, new_axes, output_label
 
 _POINTS = 600  # an even count steps over the minimum, where a kink would show as a spike
 
@@ -27,7 +27,7 @@ def loss(
     *,
     between: tuple[float, float] | None = None,
     raw: Any = None,
-    output: int = 0,
+    output: int | str = 0,
     ax: Any = None,
 ) -> Any:
     """One row's loss, gradient and curvature against its score, side by side.
@@ -39,16 +39,17 @@ def loss(
         y: One row's target.
         between: The least and greatest score. By default they lie around the first loss's minimum.
         raw: For a loss with several outputs, the scores to hold the others at: by default a model's start, or zeros.
-        output: The output to vary.
+        output: The output to vary, by name or position.
         ax: Three axes to draw on.
     """
     refuse_if_forked("plot.loss")
     several = loss.values() if isinstance(loss, Mapping) else loss if isinstance(loss, list | tuple) else [loss]
     losses = [_with_scores(getattr(each, "model_", each), raw) for each in several]
     names = list(loss) if isinstance(loss, Mapping) else [loss_name(each) for each, _ in losses]
+    varied = [output_position(output, output_names(each), len(held)) for each, held in losses]
     with jax.enable_x64():
         y = jax.tree.map(jnp.asarray, y, is_leaf=lambda node: isinstance(node, list))
-        functions = [_along(each, y, held, checked_index(output, len(held), "output")) for each, held in losses]
+        functions = [_along(each, y, held, k) for (each, held), k in zip(losses, varied, strict=True)]
         scores = np.linspace(*(_around_minimum(functions[0][0], y) if between is None else between), _POINTS)
         curves = []
         for value, own in functions:
@@ -65,8 +66,10 @@ def loss(
         axes[2].plot(scores, second, color=colour)
         if given and not np.allclose(given[0], second):
             axes[2].plot(scores, given[0], "--", color=colour)
+    label = output_label(output_names(losses[0][0]), varied[0])
     for each, title in zip(axes, ("loss", "gradient", "curvature"), strict=True):
-        each.set(title=title, xlabel="raw score" + f" of output {output}" * (len(losses[0][1]) > 1))
+        each.set_title(title)
+        each.set_xlabel("raw score" + f" of {label}" * (len(losses[0][1]) > 1), **PLAIN)
         each.grid(alpha=0.25)
     for each in axes[1:]:
         each.axhline(0, color="grey", linewidth=0.8, zorder=1)
@@ -79,7 +82,7 @@ def _with_scores(given: Any, raw: Any) -> tuple[Loss, np.ndarray]:
     loss = given.loss if isinstance(given, Model) else as_loss(given)
     if isinstance(loss, GroupLoss | BatchLoss):
         raise TypeError(f"{loss_name(loss)} is a loss on many rows at once, so it has no curve for one row.")
-    default = given.start if isinstance(given, Model) else np.zeros(getattr(loss, "n_outputs", None) or 1)
+    default = given.start if isinstance(given, Model) else np.zeros(output_count(loss) or 1)
     return loss, np.array(default if raw is None else raw, float).ravel()
 
 

@@ -1,13 +1,16 @@
 """What all the pictures share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
+from jaxboost.inspection.splits import shortened
 from jaxboost.model.model import Model
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text is never TeX
+LEGEND_ROWS = 16
 
 
 def as_model(model: Any) -> Model:
@@ -26,8 +29,17 @@ def new_axes(width: float, height: float, count: int = 1) -> Any:
     return axes if count > 1 else axes[0]
 
 
-def legend(ax: Axes, handles: list[Any], labels: list[str]) -> None:
+def output_label(names: Sequence[str] | None, position: int) -> str:
+    """What to call an output."""
+    return shortened(names[position], 24) if names else f"output {position}"
+
+
+def legend(ax: Axes, handles: list[Any], labels: list[str], *, outside: bool = False) -> None:
     """A legend whose labels are shown as they are, even with a leading underscore."""
-    texts = ax.legend(handles, ["-"] * len(handles), frameon=False, ncols=1 + len(handles) // 11).get_texts()
+    place: dict[str, Any] = {"ncols": 1 + len(handles) // 11}
+    if outside:
+        columns = 1 + (len(handles) - 1) // LEGEND_ROWS
+        place = {"ncols": columns, "loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
+    texts = ax.legend(handles, ["-"] * len(handles), frameon=False, **place).get_texts()
     for text, label in zip(texts, labels, strict=True):
         text.set(text=label, **PLAIN)

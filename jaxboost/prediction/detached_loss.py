@@ -15,6 +15,10 @@ class DetachedLoss(Loss):
     saved: Any = static()  # its entry in the file's header
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def output_names(self) -> list[str] | None:
+        return self.saved.get("output_names")  # type: ignore[no-any-return]
+
     def __call__(self, raw: Array, y: Any) -> Array:
         raise ValueError(f"The file does not hold the code of the loss {self.name}. Use jaxboost.load(path, loss=...).")
 

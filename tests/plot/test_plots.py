@@ -72,6 +72,35 @@ def test_partial_dependence_puts_each_value_at_its_label():
         plot.partial_dependence(model, (0, 1))
 
 
+def test_named_outputs_are_chosen_and_shown_by_name():
+    class Named(jb.Loss):
+        output_names = "first", TEX
+
+        def __call__(self, raw, y):
+            return jnp.sum((raw - y) ** 2)
+
+        def predict(self, raw):
+            return {"sum": raw.sum(), "both": raw}
+
+    model = random_model(X := table(), 2, 2, loss=Named())
+    by_name, by_position = (plot.partial_dependence(model, "real", output=output) for output in (TEX, 1))
+    np.testing.assert_array_equal(by_name.lines[0].get_ydata(), by_position.lines[0].get_ydata())
+    assert f"score of {TEX}" in drawn(by_name) and TEX in drawn(plot.partial_dependence(model, "real"))
+    assert TEX in drawn(plot.tree(model, output=TEX)) and TEX in drawn(plot.importances(model, output=TEX))
+    assert TEX in drawn(plot.loss(model, output=TEX, between=(0, 1)))
+    linked = plot.partial_dependence(model, "real", X[:5], link=True, resolution=3)
+    assert [text.get_text() for text in linked.get_legend().get_texts()] == ["both[0]", "both[1]", "sum"]
+
+
+@pytest.mark.parametrize("n_outputs", [3, 40])
+def test_a_legend_covers_no_curve_and_tells_them_apart(n_outputs):
+    ax = plot.partial_dependence(random_model(table(), n_outputs, 1), "real")
+    ax.figure.draw_without_rendering()
+    legend, handles = ax.get_legend().get_window_extent(), ax.get_legend().legend_handles
+    assert not legend.overlaps(ax.bbox) and all(ax.figure.bbox.contains(*corner) for corner in legend.corners())
+    assert len({(line.get_color(), line.get_linestyle()) for line in handles}) == len(handles) == min(n_outputs, 31)
+
+
 def test_a_tree_shows_every_leaf_or_sums_them_up():
     model = random_model(table(), 3, 3)
     frame = model.trees_to_dataframe().query("round == 2 and output == 1 and leaf >= 0")
