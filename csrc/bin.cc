@@ -37,7 +37,27 @@ void Bin(const char* values, int64_t n_rows, int64_t n_columns, int64_t row_stri
   }
 }
 
+template <class T>
+void BinEntries(const char* values, int64_t count, const int32_t* columns, const double* edges, const int64_t* starts,
+                const uint8_t* usual, uint8_t* out) {
+  for (int64_t i = 0; i < count; ++i) {
+    T value;
+    std::memcpy(&value, values + i * sizeof value, sizeof value);
+    const double *first = edges + starts[columns[i]], *at = first;
+    for (int64_t left = starts[columns[i] + 1] - starts[columns[i]]; left > 0; left /= 2) {
+      at += (left - left / 2) * (value > at[left / 2]);
+    }
+    out[i] = (at - first + (value == value)) ^ usual[columns[i]];
+  }
+}
+
 }  // namespace
+
+// Writes each value's bin XOR its column's usual one. Column c has the edges from starts[c] to starts[c + 1].
+JB_EXPORT void jaxboost_bin_entries(const char* values, int64_t item_size, int64_t count, const int32_t* columns,
+                                    const double* edges, const int64_t* starts, const uint8_t* usual, uint8_t* out) {
+  (item_size == 4 ? BinEntries<float> : BinEntries<double>)(values, count, columns, edges, starts, usual, out);
+}
 
 JB_EXPORT void jaxboost_bin(const char* values, int64_t item_size, int64_t n_rows, int64_t n_columns,
                             int64_t row_stride, int64_t column_stride, const double* edges, uint8_t* out,

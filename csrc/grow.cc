@@ -24,6 +24,9 @@ void GrowAll(const Problem& problem, Team& team, int64_t n_trees, const InputOf&
 }
 
 ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2<ffi::U8> columns,
+                ffi::BufferR1<ffi::S32> place, ffi::BufferR1<ffi::U8> usual, ffi::BufferR1<ffi::U32> row_starts,
+                ffi::BufferR1<ffi::U32> by_row, ffi::BufferR1<ffi::U32> column_starts,
+                ffi::BufferR1<ffi::U32> entry_rows, ffi::BufferR1<ffi::U8> entry_bins,
                 ffi::BufferR3<ffi::F32> gradient, ffi::BufferR2<ffi::F32> curvature, ffi::BufferR1<ffi::PRED> active,
                 ffi::BufferR1<ffi::S32> n_bins, ffi::BufferR1<ffi::PRED> categorical, ffi::BufferR2<ffi::S32> monotone,
                 ffi::BufferR2<ffi::PRED> groups, ffi::BufferR1<ffi::U32> seeds, ffi::RemainingArgs setting_values,
@@ -32,21 +35,27 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
                 ffi::ResultBufferR2<ffi::F32> gain, ffi::ResultBufferR2<ffi::S32> count,
                 ffi::ResultBufferR2<ffi::U16> leaf) {
   return ErrorOf([&] {
-    const int64_t n = bins.dimensions()[0], n_columns = bins.dimensions()[1], n_groups = groups.dimensions()[0];
+    const int64_t n = bins.dimensions()[0], n_dense = bins.dimensions()[1], n_groups = groups.dimensions()[0];
+    const int64_t n_columns = n_bins.element_count(), n_entries = by_row.element_count();
     const int64_t n_trees = gradient.dimensions()[0], n_gradients = gradient.dimensions()[1];
     const int64_t n_leaves = count->dimensions()[1], n_splits = n_leaves - 1;
     auto holds = [](const auto& buffer, int64_t size) { return static_cast<int64_t>(buffer.element_count()) == size; };
     auto may_hold = [&](const auto& buffer, int64_t size) { return holds(buffer, 0) || holds(buffer, size); };
     const bool in_range = n > 0 && n <= 1 << 30 && n_leaves >= 2 && n_leaves <= kMostLeaves && n_gradients >= 1 &&
                           n_gradients <= kMostGradients;
-    const bool inputs_agree = may_hold(columns, n * n_columns) && holds(gradient, n_trees * n_gradients * n) &&
-                              holds(curvature, n_trees * n) && holds(active, n) && holds(n_bins, n_columns) &&
+    const bool inputs_agree = may_hold(columns, n * n_dense) && holds(gradient, n_trees * n_gradients * n) &&
+                              holds(curvature, n_trees * n) && holds(active, n) &&
                               may_hold(categorical, n_columns) && may_hold(monotone, n_trees * n_columns) &&
                               holds(groups, n_groups * n_columns) && holds(seeds, n_trees);
+    const bool is_sparse = !holds(place, 0);
+    const bool entries_agree = !is_sparse ? n_dense == n_columns
+                                          : n_columns < 1 << 24 && holds(place, n_columns) && holds(usual, n_columns) &&
+                                                holds(row_starts, n + 1) && holds(column_starts, n_columns + 1) &&
+                                                holds(entry_rows, n_entries) && holds(entry_bins, n_entries);
     const bool outputs_agree = holds(*children, n_trees * n_splits * 2) && holds(*column, n_trees * n_splits) &&
                                holds(*left_bins, n_trees * n_splits * kBins / 8) && holds(*gain, n_trees * n_splits) &&
                                holds(*count, n_trees * n_leaves) && holds(*leaf, n_trees * n);
-    if (!in_range || !inputs_agree || !outputs_agree) {
+    if (!in_range || !inputs_agree || !entries_agree || !outputs_agree) {
       throw std::invalid_argument("jaxboost_grow: the arrays' shapes do not agree");
     }
 
@@ -55,9 +64,12 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
     const int most_leaves = std::min({n_leaves, n, int64_t{1} << std::min(max_depth, 16)});
     const int max_leaves = settings.Limit("max_leaves", most_leaves);
     const bool best_first = settings["max_leaves"] >= 1;
-    const Problem problem = {n, n_columns, n_groups, static_cast<int>(n_leaves), max_leaves, max_depth, best_first,
-                             Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
-                             n_bins.typed_data(), settings};
+    const Entries entries = {n_entries, is_sparse ? place.typed_data() : nullptr, usual.typed_data(),
+                             row_starts.typed_data(), by_row.typed_data(), column_starts.typed_data(),
+                             entry_rows.typed_data(), entry_bins.typed_data()};
+    const Problem problem = {n, n_columns, n_dense, n_groups, static_cast<int>(n_leaves), max_leaves, max_depth,
+                             best_first, Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
+                             n_bins.typed_data(), entries, settings};
     auto input_of = [&](int64_t t) -> TreeInput {
       return {gradient.typed_data() + t * n_gradients * n, curvature.typed_data() + t * n, static_cast<int>(n_gradients),
               holds(monotone, 0) ? nullptr : monotone.typed_data() + t * n_columns, seeds.typed_data()[t]};
@@ -85,6 +97,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxboost_grow, jaxboost::Grow,
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::BufferR2<ffi::U8>>()
                                   .Arg<ffi::BufferR2<ffi::U8>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Arg<ffi::BufferR1<ffi::U8>>()
+                                  .Arg<ffi::BufferR1<ffi::U32>>()
+                                  .Arg<ffi::BufferR1<ffi::U32>>()
+                                  .Arg<ffi::BufferR1<ffi::U32>>()
+                                  .Arg<ffi::BufferR1<ffi::U32>>()
+                                  .Arg<ffi::BufferR1<ffi::U8>>()
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()

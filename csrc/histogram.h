@@ -21,6 +21,7 @@ struct Cells;
 template <>
 struct Cells<1> {
   using Cell = int64_t;
+  typedef int32_t Lanes __attribute__((vector_size(16)));  // the planes side by side, where they cannot overflow
   static constexpr int kCurvatureShift = 15, kGradientShift = 39;
 
   static Cell Pack(const int32_t* values) {
@@ -49,6 +50,7 @@ struct Cells<1> {
 template <>
 struct Cells<6> {
   typedef int32_t Cell __attribute__((vector_size(32)));
+  using Lanes = Cell;
 
   static Cell Pack(const int32_t* v) { return Cell{v[0], v[1], v[2], v[3], v[4], v[5], v[6], 1}; }
   static int32_t Unpack(const Cell& cell, int plane) { return reinterpret_cast<const int32_t*>(&cell)[plane]; }

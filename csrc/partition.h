@@ -7,20 +7,10 @@
 #include <cstring>
 #include <vector>
 
+#include "router.h"
 #include "team.h"
 
 namespace jaxboost {
-
-// Tells for a row whether it goes left at one split.
-struct Router {
-  const uint8_t* bins;  // the split's column
-  int64_t stride;
-  const uint8_t* goes_left;  // 0 or 1 for each bin
-
-  Router From(int64_t row) const { return {bins + row * stride, stride, goes_left}; }
-  uint8_t operator()(int64_t row) const { return goes_left[bins[row * stride]]; }
-  void Prefetch(int64_t row) const { __builtin_prefetch(bins + row * stride); }
-};
 
 // Rows never leave their block of at most 2^16 neighbours. So a row number takes two bytes, and blocks are
 // partitioned independently, in cache, with no merging. Within a block each leaf has two runs: the rows that
@@ -60,21 +50,35 @@ class Partition {
     run(0, block, kCarried) = {counted, n - counted};
   }
 
-  // Moves the rows of `leaf` whose bin does not go left to `new_leaf`.
-  void Split(int64_t block, int leaf, int new_leaf, const Router& whole) {
-    const Router router = whole.From(first_row(block));
-    for (Kind kind : {kCounted, kCarried}) {
-      Run& left = run(leaf, block, kind);
-      auto by_column = [=](int64_t row) { return router.goes_left[router.bins[row]]; };
-      const int kept = router.stride == 1 ? Divide(block, left, by_column) : Divide(block, left, router);
-      run(new_leaf, block, kind) = {left.begin + kept, left.size - kept};
-      left.size = kept;
-    }
+  // Moves the rows of `leaf` that do not go left to `new_leaf`.
+  void Split(int64_t block, int leaf, int new_leaf, const Router& router) {
+    router.With(first_row(block), size(block), RowCount(block, leaf), [&](const auto& goes_left) {
+      for (Kind kind : {kCounted, kCarried}) {
+        Run& left = run(leaf, block, kind);
+        const int kept = Divide(block, left, goes_left);
+        run(new_leaf, block, kind) = {left.begin + kept, left.size - kept};
+        left.size = kept;
+      }
+    });
   }
 
-  // Writes leaf_of(row within the block) for each of a leaf's rows.
+  // Writes a leaf's number for each of its rows.
+  void Label(int64_t block, int leaf, uint16_t* out) {
+    Write(block, leaf, out, [=](int64_t) { return leaf; });
+  }
+
+  // The same as `Split` and then `Label` of both leaves, without moving any row.
+  void Label(int64_t block, int leaf, int new_leaf, const Router& router, uint16_t* out) {
+    router.With(first_row(block), size(block), RowCount(block, leaf), [&](const auto& goes_left) {
+      Write(block, leaf, out, [&, gap = new_leaf - leaf](int64_t row) { return new_leaf - gap * goes_left(row); });
+    });
+  }
+
+ private:
+  int RowCount(int64_t block, int leaf) { return run(leaf, block, kCounted).size + run(leaf, block, kCarried).size; }
+
   template <class LeafOf>
-  void Label(int64_t block, int leaf, uint16_t* out, const LeafOf leaf_of) {
+  void Write(int64_t block, int leaf, uint16_t* out, const LeafOf leaf_of) {
     out += first_row(block);
     for (Kind kind : {kCounted, kCarried}) {
       const Run members = run(leaf, block, kind);
@@ -83,10 +87,9 @@ class Partition {
     }
   }
 
- private:
   // A stable partition with no branch on the data. Returns how many rows come first.
   template <class First>
-  int Divide(int64_t block, Run run, const First first) {
+  int Divide(int64_t block, Run run, const First& first) {
     uint16_t* list = rows(block, run);
     uint16_t* rest = spare_ + (list - rows_);
     int64_t i = 0, kept = 0;
@@ -104,7 +107,29 @@ class Partition {
 
 #if defined(__x86_64__)
   template <class First>
-  JB_AVX2 static int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First first) {
+  static uint32_t AskEach(const uint16_t* rows, const First& first) {
+    uint32_t mask = 0;
+    for (int64_t k = 7; k >= 0; --k) mask = 2 * mask + first(rows[k]);
+    return mask;
+  }
+
+  template <class First>
+  JB_AVX2 static uint32_t MaskOfEight(const uint16_t* rows, const First& first) {
+    if constexpr (std::is_same_v<First, RowBits>) {  // rows are in order, so one vector mostly holds all eight bits
+      const uint32_t word = rows[0] >> 5;
+      if (__builtin_expect((rows[7] >> 5) - word < 8, 1)) {
+        const __m256i eight = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(rows)));
+        const __m256i window = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(first.words + word));
+        const __m256i places = _mm256_sub_epi32(_mm256_srli_epi32(eight, 5), _mm256_set1_epi32(word));
+        const __m256i to_top = _mm256_andnot_si256(eight, _mm256_set1_epi32(31));
+        return _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_permutevar8x32_epi32(window, places), to_top)));
+      }
+    }
+    return AskEach(rows, first);
+  }
+
+  template <class First>
+  JB_AVX2 static int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First& given) {
     // For each 8-bit mask, the byte shuffle that moves the marked rows to the front.
     alignas(16) static constexpr auto kShuffles = [] {
       std::array<std::array<uint16_t, 8>, 256> shuffles = {};
@@ -116,13 +141,14 @@ class Partition {
       return shuffles;
     }();
     const auto* shuffles = reinterpret_cast<const __m128i*>(kShuffles.data());
+    // A local copy is known not to change when a row is stored, so it stays in registers.
+    const std::conditional_t<std::is_same_v<First, RowBits>, const First&, First> first = given;
     int64_t kept = 0;
     for (int64_t i = 0; i < size; i += 8) {
-      if constexpr (std::is_same_v<First, Router>) {  // a row-major table has a cache line or so for each row
+      if constexpr (std::is_same_v<First, ByRow>) {
         for (int64_t k = 0; k < 8; ++k) first.Prefetch(list[std::min(i + 64, size - 8) + k]);
       }
-      uint32_t mask = 0;
-      for (int64_t k = 7; k >= 0; --k) mask = 2 * mask + first(list[i + k]);
+      const uint32_t mask = MaskOfEight(list + i, first);
       const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(list + i));
       _mm_storeu_si128(reinterpret_cast<__m128i*>(list + kept), _mm_shuffle_epi8(eight, shuffles[mask]));
       _mm_storeu_si128(reinterpret_cast<__m128i*>(rest + i - kept), _mm_shuffle_epi8(eight, shuffles[255 - mask]));
@@ -134,7 +160,7 @@ class Partition {
 
   static constexpr int64_t kSmallestBlock = 4096;
 
-  int64_t n_rows_, block_size_ = 65536, n_blocks_;
+  int64_t n_rows_, block_size_ = kLargestBlock, n_blocks_;
   uint16_t *rows_, *spare_;
   std::vector<Run> runs_;
 };

@@ -1,6 +1,8 @@
 // Vector instructions, chosen at run time.
 #pragma once
 
+#include <cstdint>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <immintrin.h>
@@ -27,6 +29,25 @@ inline bool HasAvx2() {
 }
 
 inline void Pause() { __builtin_ia32_pause(); }
+
+// A set of bins, given as 256 bits, that is asked about 32 at a time.
+class BinSet {
+ public:
+  JB_AVX2 explicit BinSet(const uint8_t* bits)
+      : lower_(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bits)))),
+        upper_(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bits + 16)))) {}
+
+  // All ones for each of 32 bins that is not in the set.
+  JB_AVX2 __m256i Lacks(const uint8_t* bins) const {
+    const __m256i bit_of = _mm256_set1_epi64x(0x8040201008040201), low4 = _mm256_set1_epi8(15);
+    const __m256i bin = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bins)), index = _mm256_srli_epi16(bin, 3) & low4;
+    const __m256i byte = _mm256_blendv_epi8(_mm256_shuffle_epi8(lower_, index), _mm256_shuffle_epi8(upper_, index), bin);
+    return _mm256_cmpeq_epi8(byte & _mm256_shuffle_epi8(bit_of, bin & low4), __m256i{});
+  }
+
+ private:
+  __m256i lower_, upper_;
+};
 #else
 #define JB_AVX2
 inline bool HasAvx2() { return false; }

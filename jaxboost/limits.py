@@ -2,7 +2,8 @@
 
 MAX_ROWS = 2**30  # fixed-point sums and row counts are int32
 MAX_COLUMNS = 2**20
-MAX_CELLS = 2**36
+MAX_CELLS = 2**36  # of a dense table
+MAX_ENTRIES = 2**31  # of a sparse one
 MAX_BIN = 256  # one byte a cell, the bin for missing values included
 MAX_LEAVES = 2**16  # leaf numbers are uint16
 MAX_LEVELWISE_DEPTH = 16

@@ -17,6 +17,7 @@ from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.binner import Binner
 from jaxboost.data.dataset import FIRST_EVAL, Dataset, is_traced
 from jaxboost.data.features import LEVELS_PER_COLUMN
+from jaxboost.data.table import dense_width
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.interface import GrowSettings, TreeShape
 from jaxboost.objective.solvers import Solver, get_solver
@@ -97,7 +98,7 @@ def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -
         monotone=None if monotone is None else jnp.asarray(_padded(monotone, n_columns)),
         groups=jnp.asarray(_padded(_interaction_groups(config.interaction_constraints, binner), n_columns)),
         turns=_turns(binner, n_columns),
-        shape=_tree_shape(config, kernels, len(data.rows.weight), len(binner.source)),
+        shape=_tree_shape(config, kernels, len(data.rows.weight), dense_width(data.rows.table, binner, kernels)),
         solver=get_solver(config.leaf_solver, config.leaf_steps),
         n_trees=1 if shared else n_outputs,
         n_parts=FIRST_EVAL + len(data.layout.sizes) - 1,

@@ -34,12 +34,13 @@ def in_batches(batches: Any, given: Values, cleanup: contextlib.ExitStack) -> So
     start: Callable[[], Iterable[Any]] = batches if callable(batches) else lambda: batches
     spare = cleanup.enter_context(tempfile.TemporaryFile()) if isinstance(batches, Iterator) else None  # noqa: SIM115
     named = {field: value for field, value in given._asdict().items() if _is_name(value)}
-    pieces, marks, n_rows = [], [], 0
+    pieces, marks, sparse_cells, n_rows = [], [], [], 0
     for table, values in _read(start(), named):
         n_rows += table.n_rows
         limits.require("Rows", n_rows, limits.MAX_ROWS)
         pieces.append(values)
         marks.append(_mark(table, values))
+        sparse_cells.append(table.is_sparse * table.n_rows * table.n_columns)
         if spare is not None:
             _write(table, spare)
 
@@ -55,7 +56,8 @@ def in_batches(batches: Any, given: Values, cleanup: contextlib.ExitStack) -> So
     values = joined(pieces, "batches")
     whole = Values(*(None if field in named else value for field, value in given._asdict().items()))
     values = _merged(values, as_arrays(whole, n_rows, "")) if n_rows else values
-    return Source(read_again if spare is None else lambda: _read_back(spare, len(marks)), n_rows, values)
+    tables = read_again if spare is None else lambda: _read_back(spare, len(marks))
+    return Source(tables, n_rows, values, all(sparse_cells), sum(sparse_cells))
 
 
 def _is_name(value: Any) -> bool:
@@ -117,6 +119,8 @@ def _write(table: Columns, file: IO[bytes]) -> None:
     """Pickling is safe here: the file has no name, and only this process reads it."""
     if table.matrix is not None and table.keys is None:
         content: Any = table.matrix
+    elif table.stored is not None:
+        content = table.stored()
     else:
         content = [_column(table, index) for index in range(table.n_columns)]
     pickle.dump((table.n_rows, table.names, table.numbering, content), file, pickle.HIGHEST_PROTOCOL)
@@ -126,7 +130,7 @@ def _read_back(file: IO[bytes], count: int) -> Iterator[Columns]:
     file.seek(0)
     for _ in range(count):
         n_rows, names, numbering, content = pickle.load(file)
-        if isinstance(content, np.ndarray):
-            yield open_table(content)
-        else:
+        if isinstance(content, list):
             yield Columns(n_rows, len(content), content.__getitem__, names, numbering=numbering)
+        else:
+            yield open_table(content)

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.data.columns import Column, Columns, as_floats, missing_rows, open_table
+from jaxboost.data.columns import EXACT_IN_FLOAT, Column, Columns, as_floats, missing_rows, open_table
 from jaxboost.data.features import (
     LEVELS_PER_COLUMN,
     CategoryFeature,
@@ -24,7 +25,13 @@ from jaxboost.data.features import (
 )
 from jaxboost.data.levels import fold
 from jaxboost.data.messages import columns_called, warn
+from jaxboost.data.stored import fit_numbers
 from jaxboost.kernels import host
+from jaxboost.kernels.sparse import Bins, SparseBins, by_rows
+from jaxboost.kernels.threads import thread_map
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 SAMPLE_ROWS = 200_000
 _READ_AS_MISSING = frozenset(["NA", "N/A", "n/a", "None", "NULL", "null"])  # by pandas.read_csv, by default
@@ -114,9 +121,16 @@ class Binner:
                 column = for_fitting(table.read(index), index in coded)
                 return fit_feature(column, chosen, chosen if sample is None else sample, value_bins(max_bin))
 
-        indices = range(table.n_columns)
-        is_float_array = table.keys is None and table.matrix is not None
-        features = host.thread_map(fit_one, indices) if is_float_array else list(map(fit_one, indices))
+        features: list[Feature]
+        if table.stored is not None:
+            stored = table.stored() if sample is None else table.stored()[sample]
+            features = list(fit_numbers(_as_floats(stored), value_bins(max_bin)))
+            for index in coded | _columns_past_floats(stored):
+                features[index] = fit_one(index)
+        elif table.keys is None and table.matrix is not None:
+            features = thread_map(fit_one, range(table.n_columns))
+        else:
+            features = list(map(fit_one, range(table.n_columns)))
         return cls.of_table(table, features, max_bin)
 
     @classmethod
@@ -157,19 +171,46 @@ class Binner:
     @functools.cached_property
     def edges(self) -> np.ndarray:
         """Each feature's edges in float64, padded with infinity."""
-        return host.edge_table([getattr(feature, "edges", np.empty(0)) for feature in self.features])
+        return self.edges_of(range(len(self.features)))
+
+    def edges_of(self, indices: Sequence[int]) -> np.ndarray:
+        """Some rows of `edges`, without making the others."""
+        return host.edge_table([getattr(self.features[index], "edges", np.empty(0)) for index in indices])
 
     @functools.cached_property
-    def _all_floats(self) -> bool:
-        return all(isinstance(f, NumberFeature) and f.edges.dtype == np.float64 for f in self.features)
+    def zero_bins(self) -> np.ndarray:
+        """Each binned column's bin for the number zero, or bin 0 if it does not hold floats."""
+        edges, starts = self._float_edges
+        n_negative = np.diff(np.searchsorted(np.flatnonzero(edges < 0), starts))
+        return np.where(self._holds_floats[self.source], 1 + n_negative, 0).astype(np.uint8)
+
+    @functools.cached_property
+    def _holds_floats(self) -> np.ndarray:
+        """Whether each feature is binned by float edges."""
+        return np.array([isinstance(f, NumberFeature) and f.edges.dtype.kind == "f" for f in self.features])
+
+    @functools.cached_property
+    def all_floats(self) -> bool:
+        """Whether every feature is binned by float edges."""
+        return bool(self._holds_floats.all())
+
+    @functools.cached_property
+    def _float_edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Such features' edges end to end, and where each binned column's start. `edges` takes 2 KiB a feature."""
+        edges = [feature.edges for feature in itertools.compress(self.features, self._holds_floats)]  # type: ignore[union-attr]
+        counts = np.where(self._holds_floats[self.source], self.n_bins - 2, 0)
+        return np.concatenate([np.empty(0), *edges]), np.append(0, counts.cumsum(dtype=np.int64))
 
     @functools.cached_property
     def _digest(self) -> bytes:
         described = [
-            [value.tobytes() if isinstance(value, np.ndarray) else value for value in _fields(feature)]
-            for feature in self.features
+            feature.time_of_day + 2 * feature.legacy if holds_floats else _fields(feature)  # type: ignore[union-attr]
+            for feature, holds_floats in zip(self.features, self._holds_floats.tolist(), strict=True)
         ]
-        return hashlib.sha256(repr((self.names, self.numbering, described)).encode()).digest()
+        digest = hashlib.sha256(repr((self.names, self.numbering, described)).encode())
+        for array in self._float_edges:
+            digest.update(array.data)
+        return digest.digest()
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Binner) and self._digest == other._digest)
@@ -209,18 +250,56 @@ class Binner:
         places = self.match(table)
         limits.require("Cells in X", table.n_rows * len(self.source), limits.MAX_CELLS, "Pass fewer rows at a time.")
         out = np.empty((table.n_rows, len(self.source)), np.uint8) if out is None else out
-        if table.matrix is not None and self._all_floats:
+        if table.matrix is not None and self.all_floats:
             host.bin_values(table.matrix[:, places] if table.keys else table.matrix, self.edges, out)
             return out
-        levels = report or LevelReport()
-        firsts = np.searchsorted(self.source, np.arange(len(self.features)))
-        for index, (feature, place, first) in enumerate(zip(self.features, places, firsts, strict=True)):
+        if table.is_sparse:
+            first = 0
+            for block in self._bin_stored(table, report).dense_blocks():
+                out[first : first + len(block)] = block
+                first += len(block)
+        else:
+            self._bin_each(table, range(len(self.features)), places, out, report)
+        return out
+
+    def compactly(self, X: Any, report: LevelReport | None = None) -> Bins:
+        """The same as `transform`, but as `SparseBins` if `X` is mostly zeros."""
+        table = X if isinstance(X, Columns) else open_table(X)
+        return self.transform(table, None, report) if table.stored is None else self._bin_stored(table, report)
+
+    def _bin_stored(self, table: Columns, report: LevelReport | None) -> SparseBins:
+        assert table.stored is not None
+        self.check_width(table.n_columns)
+        matrix, n_columns = _as_floats(table.stored()), len(self.source)
+        columns = matrix.indices
+        if n_columns > len(self.features):
+            columns = np.searchsorted(self.source, np.arange(len(self.features)))[columns]
+        bins = host.bin_entries(matrix.data, columns, *self._float_edges, self.zero_bins)
+        stored = by_rows(bins, columns, matrix.indptr, n_columns)
+        if not bins.all():
+            stored = stored.copy()  # the indices are the caller's
+            stored.eliminate_zeros()
+        if self.all_floats:
+            return SparseBins(stored, self.zero_bins)
+        others = np.flatnonzero(~self._holds_floats).tolist()
+        their_columns = np.flatnonzero(~self._holds_floats[self.source])
+        their_bins = np.empty((table.n_rows, len(their_columns)), np.uint8)
+        self._bin_each(table, others, others, their_bins, report)
+        return SparseBins(stored, self.zero_bins).with_columns(their_columns, their_bins)
+
+    def _bin_each(
+        self, table: Columns, indices: Sequence[int], places: Sequence[int], out: np.ndarray, report: LevelReport | None
+    ) -> None:
+        """Bin some features, which are at `places` in the table, side by side into `out`."""
+        levels, first = report or LevelReport(), 0
+        for index, place in zip(indices, places, strict=True):
+            feature, width = self.features[index], len(bin_counts(self.features[index]))
             with naming(table, place):
                 column = table.read(place)
                 if isinstance(feature, CategoryFeature):
                     codes = feature.codes(column)
                     levels.add(table.name(place), feature, column, codes)
-                    out[:, first : first + len(bin_counts(feature))] = 0
+                    out[:, first : first + width] = 0
                     seen = np.flatnonzero(codes >= 0)
                     extra, bins = np.divmod(codes[seen], LEVELS_PER_COLUMN)
                     out[seen, first + extra] = bins + 1
@@ -229,13 +308,25 @@ class Binner:
                     host.bin_values(values, self.edges[index : index + 1], out[:, first : first + 1])
                 else:
                     out[:, first] = bin_integers(feature.values(column), feature.edges)
+            first += width
         if report is None:
             levels.warn()
-        return out
 
 
 def _fields(feature: Feature) -> list[object]:
-    return [getattr(feature, field.name) for field in fields(feature)]
+    values = (getattr(feature, field.name) for field in fields(feature))
+    return [value.tobytes() if isinstance(value, np.ndarray) else value for value in values]
+
+
+def _as_floats(matrix: "csr_array") -> "csr_array":
+    return matrix if matrix.dtype in (np.float32, np.float64) else matrix.astype(np.float64)
+
+
+def _columns_past_floats(matrix: "csr_array") -> set[int]:
+    """Those with integers that float64 would merge."""
+    if matrix.dtype not in (np.int64, np.uint64):
+        return set()
+    return set(np.unique(matrix.indices[(matrix.data > EXACT_IN_FLOAT) | (matrix.data < -EXACT_IN_FLOAT)]).tolist())
 
 
 def _lacking(absent: Sequence[str], keys: Sequence[str]) -> str:

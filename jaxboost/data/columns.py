@@ -2,17 +2,24 @@
 
 import dataclasses
 import datetime
+import functools
 import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxboost.kernels.sparse import by_rows, unusual_cells
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 _FEW_ROWS = 4096
+_LEAST_CELLS_SCANNED, _LEAST_COLUMNS_SCANNED = 2**20, 32  # in a smaller array, skipping the zeros saves little
 EXACT_IN_FLOAT = 2**53
 NOT_A_TIME = np.iinfo(np.int64).min
 
@@ -63,6 +70,12 @@ class Columns:
     names: tuple[str, ...] | None = None
     matrix: np.ndarray | None = None  # the whole table as floats, where that is to hand
     numbering: tuple[str, ...] | None = None  # a frame's column labels as text, if they are integers and so not names
+    stored: "Callable[[], csr_array] | None" = None  # if it is mostly zeros, its other cells, once each and in order
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it was given without its zeros."""
+        return self.stored is not None and self.matrix is None
 
     @property
     def keys(self) -> tuple[str, ...] | None:
@@ -83,7 +96,7 @@ def open_table(X: Any) -> Columns:
             return _open_frame(frame)
         sparse = sys.modules.get("scipy.sparse")
         if sparse is not None and sparse.issparse(X) and X.ndim == 2:
-            return _open_sparse(sparse.csc_array(X))
+            return _open_sparse(X)
     array = _as_array(X)
     if array.ndim != 2:
         raise ValueError(
@@ -91,16 +104,41 @@ def open_table(X: Any) -> Columns:
             f"{array.shape}.{_how_to_make_a_table(X, array.ndim)}"
         )
     matrix = array if array.dtype in (np.float32, np.float64) else None
-    return Columns(len(array), array.shape[1], lambda index: read_array(array[:, index]), matrix=matrix)
+    stored = (
+        functools.cache(lambda: unusual_cells(array, 0)) if matrix is not None and _is_mostly_zeros(array) else None
+    )
+    return Columns(len(array), array.shape[1], lambda index: read_array(array[:, index]), matrix=matrix, stored=stored)
 
 
-def _open_sparse(matrix: Any) -> Columns:
+def _is_mostly_zeros(array: np.ndarray) -> bool:
+    if array.size < _LEAST_CELLS_SCANNED or array.shape[1] < _LEAST_COLUMNS_SCANNED:
+        return False
+    rows, columns = np.random.default_rng(0).integers(array.shape, size=(1000, 2)).T
+    return bool((array[rows, columns] != 0).mean() < 0.1)
+
+
+def _open_sparse(X: Any) -> Columns:
+    @functools.cache
+    def stored() -> "csr_array":
+        given = X.tocsr()
+        try:
+            matrix = by_rows(given.data, given.indices, given.indptr, X.shape[1])
+            matrix.check_format(full_check=True)  # native code follows the indices
+        except ValueError as error:
+            raise ValueError(f"X is not a valid sparse matrix: {error}.") from None
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return matrix
+
+    by_column = functools.cache(lambda: stored().tocsc())
+
     def read(index: int) -> Column:
-        stored, values = slice(*matrix.indptr[index : index + 2]), np.zeros(matrix.shape[0], matrix.dtype)
-        np.add.at(values, matrix.indices[stored], matrix.data[stored])
+        entries, values = slice(*by_column().indptr[index : index + 2]), np.zeros(X.shape[0], X.dtype)
+        values[by_column().indices[entries]] = by_column().data[entries]
         return read_array(values)
 
-    return Columns(matrix.shape[0], matrix.shape[1], read)
+    return Columns(X.shape[0], X.shape[1], read, stored=stored if X.dtype.kind in "biuf" else None)
 
 
 def _how_to_make_a_table(X: Any, ndim: int) -> str:

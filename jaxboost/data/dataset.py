@@ -18,17 +18,17 @@ from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.data.batches import in_batches
 from jaxboost.data.binner import Binner
 from jaxboost.data.parts import EvalSet, Part, Source, Values, eval_sets, from_all, in_memory, read_parts
-from jaxboost.data.rows import FIRST_EVAL, HELD_OUT, TRAIN, Rows, assemble, binned_table, relative_weight
-from jaxboost.data.survey import survey
+from jaxboost.data.rows import FIRST_EVAL, HELD_OUT, TRAIN, Rows, assemble, relative_weight
+from jaxboost.data.survey import stacked, survey
+from jaxboost.data.table import cpu_table, dense_table, require_room_for_zeros
 from jaxboost.data.targets import needs_float64, read_offset, read_target, read_weight
+from jaxboost.kernels import cpu
 from jaxboost.kernels.memory import explain_exhaustion
 from jaxboost.parallel.placement import outside_any_mesh, padded_size, place, row_mesh, to_host
 from jaxboost.parallel.processes import Processes
 from jaxboost.parallel.sharded import split_along
 
 __all__ = ["FIRST_EVAL", "HELD_OUT", "TRAIN", "Dataset", "EvalSet", "Layout", "Rows", "is_traced"]
-
-_MOST_CELLS_KEPT_TWICE = 2**27  # on one CPU device, larger tables do without the column-major copy
 
 
 @jax.tree_util.register_static
@@ -264,10 +264,17 @@ class _Recipe:
     def build(self, read_training_rows: Callable[[], Source], eval_set: Any) -> tuple[Rows, Layout]:
         refuse_if_forked("Training")
         processes, mesh = Processes.of(self.mesh), self.mesh
+        devices = [self._device()] if mesh is None else list(mesh.local_devices)
+        platform = devices[0].platform
+        on_one_cpu = mesh is None and platform == "cpu"
+        keeps_sparse = on_one_cpu and cpu.register()
         with processes.together():
             self._check()
             sources = [read_training_rows()]
             sources += [in_memory(each, f"eval_set[{i}].") for i, each in enumerate(eval_sets(eval_set))]
+            mostly_zeros = sources[0].mostly_zeros
+            if not (keeps_sparse and mostly_zeros):
+                require_room_for_zeros(sum(source.n_sparse_cells for source in sources), devices)
         binning = self.max_bin, set(self.categorical), self.binner, self.drop_weightless
         processes.agree({"number of evaluation sets": len(sources), "way of binning": binning})
         parts = read_parts(sources, processes)
@@ -275,22 +282,26 @@ class _Recipe:
         values, sizes = [part.values for part in parts], [sum(part.counts) for part in parts]
         weight = values[0].sample_weight
         weighted = None if weight is None or weight.all() else np.flatnonzero(weight)
-        binner = self.binner or self._learn_bins(parts[0], weighted, processes)
+        binner = self.binner or self._learn_bins(parts[0], weighted, processes, mostly_zeros)
         kept = weighted if self.drop_weightless else None
         if kept is not None:
             values[0], sizes[0] = jax.tree.map(lambda each: each[kept], values[0]), len(kept)
         n_cells = sum(sizes) * len(binner.source)
         limits.require("Rows", sum(sizes), limits.MAX_ROWS)
-        limits.require("Cells in X for each process", n_cells // processes.size, limits.MAX_CELLS)
+        if not (keeps_sparse and mostly_zeros):
+            limits.require("Cells in X for each process", n_cells // processes.size, limits.MAX_CELLS)
 
         wide = jax.enable_x64.value or any(map(needs_float64, jax.tree.leaves((values[0].y, values[0].offset))))
-        dtype, platform = np.dtype(np.float64 if wide else np.float32), self._platform()
-        lean = mesh is None and platform == "cpu" and (self.batched or n_cells > _MOST_CELLS_KEPT_TWICE)
+        dtype = np.dtype(np.float64 if wide else np.float32)
+        lean = on_one_cpu and self.batched
         size = padded_size(sum(sizes), mesh)
         row_bytes = len(binner.source) * (1 if lean else 2) + 2 * dtype.itemsize + 2  # bins, a target, weight and part
         needed = jax.ShapeDtypeStruct((size // (1 if mesh is None else mesh.size), row_bytes), np.uint8)
         with jax.core.eval_context(), outside_any_mesh(), jax.enable_x64(wide), explain_exhaustion("A Dataset", needed):
-            table = binned_table(parts, binner, kept, size, mesh, by_column=not lean)
+            if keeps_sparse:
+                table = cpu_table(parts, binner, kept, size, mostly_zeros, lean)
+            else:
+                table = dense_table(parts, binner, kept, size, mesh, by_column=not on_one_cpu)
             rows = jax.block_until_ready(assemble(table, values, sizes, dtype, mesh))
         return rows, Layout(binner, tuple(sizes), dtype, platform, kept, mesh, parts[0].counts)
 
@@ -303,14 +314,12 @@ class _Recipe:
         if not isinstance(self.binner, Binner | None):
             raise TypeError(f"binner must be a fitted model's or a Dataset's binner, not {self.binner!r}.")
 
-    def _learn_bins(self, train: Part, rows: np.ndarray | None, processes: Processes) -> Binner:
-        if self.batched or processes.size > 1:
+    def _learn_bins(self, train: Part, rows: np.ndarray | None, processes: Processes, mostly_zeros: bool) -> Binner:
+        if processes.size > 1 or (self.batched and not mostly_zeros):
             return survey(train, processes, rows, int(self.max_bin), self.categorical)
-        (table,) = train.tables()  # one column at a time, which takes less memory than a survey
-        return Binner.fit(table, rows, int(self.max_bin), self.categorical)
+        tables = list(train.tables())  # one column at a time takes less memory than a survey
+        return Binner.fit(stacked(tables) if self.batched else tables[0], rows, int(self.max_bin), self.categorical)
 
-    def _platform(self) -> str:
-        if self.mesh is not None:
-            return self.mesh.local_devices[0].platform
-        device = jax.default_device.value or jax.default_backend()
-        return getattr(device, "platform", device)
+    def _device(self) -> jax.Device:
+        device = jax.default_device.value
+        return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device

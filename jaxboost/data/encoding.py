@@ -42,6 +42,9 @@ def level_codes(feature: CategoryFeature) -> np.ndarray:
 def encode(binner: Binner, X: Any) -> Encoded:
     """A table as one float64 matrix."""
     table, report = open_table(X), LevelReport()
+    if table.stored is not None and binner.all_floats:
+        binner.check_width(table.n_columns)
+        return Encoded(table.stored().astype(np.float64).toarray())
     out = np.empty((table.n_rows, len(binner.features)))
     for index, (feature, place) in enumerate(zip(binner.features, binner.match(table), strict=True)):
         with naming(table, place):

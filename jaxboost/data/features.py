@@ -176,13 +176,29 @@ def _edges(values: np.ndarray, max_bin: int) -> np.ndarray:
     if not len(ends) or np.diff(ends, prepend=-1, append=len(values) - 1).min() < 0.9 * len(values) / max_bin:
         ends = np.flatnonzero(values[1:] != values[:-1])
     if len(ends) >= max_bin:
-        counts = np.diff(ends, prepend=-1, append=len(values) - 1)
-        while counts.max() > (fair := counts.sum() / max_bin) * 1.01:  # a frequent value can fill only one bin
-            counts = np.minimum(counts, fair)
-        chosen = np.searchsorted(np.cumsum(counts), fair * (np.arange(1, max_bin) - 1e-6))
-        ends = ends[np.unique(np.minimum(chosen, len(ends) - 1))]
-    below, above = values[ends], values[ends + 1]
-    if values.dtype.kind != "f":
+        ends = ends[_even_ends(np.diff(ends, prepend=-1, append=len(values) - 1), max_bin)]
+    return edges_between(values[ends], values[ends + 1])
+
+
+def edges_of_counts(distinct: np.ndarray, counts: np.ndarray, max_bin: int) -> np.ndarray:
+    """The same from more than `max_bin` rising values and their counts. A value in most rows is not listed."""
+    if counts.max() < 0.75 * counts.sum():  # past that, even steps never do
+        return _edges(np.repeat(distinct, counts), max_bin)
+    ends = _even_ends(counts, max_bin)
+    return edges_between(distinct[ends], distinct[ends + 1])
+
+
+def _even_ends(counts: np.ndarray, max_bin: int) -> np.ndarray:
+    """The last value in each bin but the last, as places among the `counts` of more values than there are bins."""
+    while counts.max() > (fair := counts.sum() / max_bin) * 1.01:  # a frequent value can fill only one bin
+        counts = np.minimum(counts, fair)
+    chosen = np.searchsorted(np.cumsum(counts), fair * (np.arange(1, max_bin) - 1e-6))
+    return np.unique(np.minimum(chosen, len(counts) - 2))
+
+
+def edges_between(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """An edge midway between each two values, which is never the greater."""
+    if below.dtype.kind != "f":
         return below // 2 + above // 2 + (below & above & 1)
     below, above, greatest = below.astype(np.float64), above.astype(np.float64), np.finfo(np.float64).max
     middle = np.clip(below, -greatest, greatest) / 2 + np.clip(above, -greatest, greatest) / 2

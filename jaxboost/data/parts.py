@@ -37,6 +37,8 @@ class Source(NamedTuple):
     tables: Callable[[], Iterable[Columns]]  # none of them empty; can be called again
     n_rows: int
     values: Values
+    mostly_zeros: bool  # every table has its `stored` cells to offer
+    n_sparse_cells: int  # rows times columns, of the tables that were given without their zeros
 
 
 class Part(NamedTuple):
@@ -65,14 +67,16 @@ def open_features(X: Any, prefix: str) -> Columns:
         raise ValueError(f"{prefix}X is empty: it has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     limits.require("Features in X", table.n_columns, limits.MAX_COLUMNS)
     limits.require("Rows", table.n_rows, limits.MAX_ROWS)
-    limits.require("Cells in X", table.n_rows * table.n_columns, limits.MAX_CELLS)
+    if not table.is_sparse:
+        limits.require("Cells in X", table.n_rows * table.n_columns, limits.MAX_CELLS)
     return table
 
 
 def in_memory(given: EvalSet, prefix: str) -> Source:
     """Rows that are all at hand."""
     table = open_features(given.X, prefix)
-    return Source(lambda: [table] if table.n_rows else [], table.n_rows, Values(*given[1:]))
+    tables, n_sparse_cells = [table] if table.n_rows else [], table.is_sparse * table.n_rows * table.n_columns
+    return Source(lambda: tables, table.n_rows, Values(*given[1:]), table.stored is not None, n_sparse_cells)
 
 
 def as_arrays(values: Values, n_rows: int, prefix: str) -> Values:

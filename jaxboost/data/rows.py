@@ -1,6 +1,5 @@
 """The arrays that a round reads, and how they are put together on the devices."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,18 +10,12 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
-from jaxboost.data.binner import Binner, LevelReport
-from jaxboost.data.parts import Part, Values
-from jaxboost.data.survey import within
+from jaxboost.data.parts import Values
 from jaxboost.kernels import host
 from jaxboost.kernels.interface import Table
-from jaxboost.kernels.memory import release_scratch
-from jaxboost.parallel.placement import deal_rows, place
-from jaxboost.parallel.processes import Processes
+from jaxboost.parallel.placement import place
 
 TRAIN, HELD_OUT, FIRST_EVAL = 0, 1, 2  # the parts that a row can be in
-_CELLS_AT_ONCE = 2**22
-_MOST_CELLS_PADDED = 2**22  # past this, extra columns cost more than the compiling that they save
 
 
 class Rows(NamedTuple):
@@ -44,85 +37,6 @@ class Rows(NamedTuple):
     @property
     def training_weight(self) -> Array:
         return jnp.where(self.part == TRAIN, self.weight, 0)
-
-
-def padded_width(n_rows: int, n_columns: int) -> int:
-    """A small table's column count, rounded up to one of a few so that similar tables share compiled code."""
-    step = max(8, 2 ** n_columns.bit_length() // 16)
-    width = -(-n_columns // step) * step
-    return width if n_rows * width <= _MOST_CELLS_PADDED else n_columns
-
-
-def binned_table(
-    parts: Sequence[Part], binner: Binner, kept: np.ndarray | None, size: int, mesh: Mesh | None, by_column: bool
-) -> Table:
-    """Bin the parts' features, of the training rows only those `kept`, and pad them to `size` rows and `padded_width`.
-
-    Without `by_column`, the table has no column-major copy.
-    """
-    processes = Processes.of(mesh)
-    counts = np.array([part.counts for part in parts])
-    room, first = int(counts[:, processes.rank].sum()), int(counts[0, : processes.rank].sum())
-    if kept is not None:
-        counts[0] = np.diff(np.searchsorted(kept, np.cumsum([0, *counts[0]])))
-    n_columns = len(binner.source)
-    width = padded_width(size, n_columns)
-    with processes.together():
-        own = host.aligned_empty((max(room, size if processes.size == 1 else 0), width), np.uint8)
-        own[:, n_columns:] = 0
-        end = _bin_part(parts[0], binner, own, kept, first)
-        for part in parts[1:]:
-            end += _bin_part(part, binner, own[end:])
-    seen = np.concatenate(processes.share(_extremes(own[: counts[0, processes.rank]])))
-    varies, extra = seen.min(0) < seen.max(0), (0, width - n_columns)
-    n_bins = place(np.where(varies, np.pad(binner.n_bins, extra), 1).astype(np.int32), mesh, None)
-    categorical = place(np.pad(binner.categorical, extra), mesh, None) if binner.categorical.any() else None
-
-    own[end:size] = 0
-    bins = place(own[:size], mesh) if mesh is None or processes.size == 1 else deal_rows(own, counts, size, mesh)
-    weakref.finalize(bins, release_scratch)  # what growth keeps between rounds is sized for this table
-    columns = None
-    if by_column:
-        on_host = processes.size == 1 and all(device.platform == "cpu" for device in bins.devices())
-        columns = place(host.transposed(own[:size]), mesh, 1) if on_host else bins.T
-    return Table(bins, columns, n_bins, categorical)
-
-
-def _bin_part(part: Part, binner: Binner, out: np.ndarray, kept: np.ndarray | None = None, first: int = 0) -> int:
-    """Bin this process's rows, the `first` of all onward, into the start of `out`. Returns how many were kept."""
-    end, report = 0, LevelReport()
-    for table in part.tables():
-        bins = out[end : end + table.n_rows]
-        binner.transform(table, bins[:, : len(binner.source)], report)
-        end += table.n_rows if kept is None else _move_up(bins, within(kept, first, table.n_rows))
-        first += table.n_rows
-    report.warn()
-    return end
-
-
-def _blocks(n_rows: int, n_columns: int) -> list[slice]:
-    step = max(_CELLS_AT_ONCE // n_columns, 1)
-    return [slice(first, min(first + step, n_rows)) for first in range(0, n_rows, step)]
-
-
-def _move_up(bins: np.ndarray, rows: np.ndarray) -> int:
-    """Move the sorted `rows` to the top, with no copy of them all."""
-    for block in _blocks(len(rows), bins.shape[1]):
-        bins[block] = bins.take(rows[block], axis=0)
-    return len(rows)
-
-
-def _extremes(bins: np.ndarray) -> np.ndarray:
-    """Two rows of bins that occur, and that differ in every column that varies. Most columns show it in a few rows."""
-    if not len(bins):
-        return bins
-    some = bins[:: 1 + len(bins) // 1024]
-    low, high = some.min(0), some.max(0)
-    for rows in _blocks(*bins.shape):
-        same = np.flatnonzero(low == high)
-        block = bins[rows, same]
-        low[same], high[same] = np.minimum(low[same], block.min(0)), np.maximum(high[same], block.max(0))
-    return np.stack([low, high])
 
 
 def assemble(table: Table, parts: Sequence[Values], sizes: Sequence[int], dtype: np.dtype, mesh: Mesh | None) -> Rows:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboost.data.binner import Binner, naming, position, sample_rows, value_bins
-from jaxboost.data.columns import Column, Columns, Labels, Level, Numbers, Times, missing_rows
+from jaxboost.data.columns import Column, Columns, Labels, Level, Numbers, Times, missing_rows, open_table
 from jaxboost.data.features import Feature, fit_categories, fit_feature, for_fitting
 from jaxboost.data.parts import Part
 from jaxboost.parallel.processes import Processes
@@ -44,7 +44,8 @@ class _Tally:
         elif isinstance(column, Times):
             self.samples.append(Times(column.values[sample], column.zoned))
         else:
-            self.samples.append(Numbers(column.values[sample[~missing[sample]]], time_of_day=column.time_of_day))
+            present = sample[~missing[sample]]
+            self.samples.append(Numbers(column.values[present], time_of_day=column.time_of_day))
 
     def absorb(self, other: "_Tally") -> None:
         self.samples += other.samples
@@ -95,11 +96,22 @@ class _Survey(NamedTuple):
                 raise ValueError(f"X must have the same columns in every batch and process, but some lack {odd[:10]}.")
             found = {name: index for index, name in enumerate(theirs)}
             return [found[name] for name in ours]
-        if table.n_columns != len(self.tallies):
-            raise ValueError(
-                f"X has {len(self.tallies)} features in one batch or process and {table.n_columns} in another."
-            )
+        _require_same_width(self.header, table)
         return range(table.n_columns)
+
+
+def _require_same_width(one: Columns, other: Columns) -> None:
+    if one.n_columns != other.n_columns:
+        raise ValueError(f"X has {one.n_columns} features in one batch or process and {other.n_columns} in another.")
+
+
+def stacked(tables: Sequence[Columns]) -> Columns:
+    """Sparse batches as one table. They need no survey, as their entries take no more room than they will binned."""
+    from scipy.sparse import vstack
+
+    for table in tables:
+        _require_same_width(tables[0], table)
+    return open_table(vstack([table.stored() for table in tables if table.stored], "csr"))
 
 
 def survey(

@@ -13,6 +13,7 @@ from jaxboost.data.binner import Binner
 from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
 from jaxboost.inspection.names import names_of_outputs
+from jaxboost.kernels.sparse import SparseBins
 from jaxboost.prediction.predictor import Predictor
 
 MAX_GRID_POINTS = 2**20
@@ -138,11 +139,14 @@ def _over_leaves(model: Predictor, columns: np.ndarray, points: np.ndarray) -> n
 
 def _over_rows(model: Predictor, columns: np.ndarray, points: np.ndarray, X: Any, link: bool) -> Any:
     """The definition: set the features in every row, predict, and average."""
-    bins, means = model.bin(X), []
+    bins, means = model.bin_compactly(X), []
     if not len(bins):
         raise ValueError("X has no rows to average over.")
+    if isinstance(bins, SparseBins):
+        bins = bins.without(columns)
+    settable = bins.usual if isinstance(bins, SparseBins) else bins
     for point in points:
-        bins[:, columns] = point
+        settable[..., columns] = point
         raw = model.with_offset(model.forest.scores(bins).T, None)
         means.append(jax.tree.map(lambda values: values.mean(0), model.apply_link(raw) if link else raw))
     return jax.tree.map(lambda *each: np.stack(each), *means)

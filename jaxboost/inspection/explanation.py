@@ -1,18 +1,25 @@
 """Each feature's part in each row's score."""
 
+import functools
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxboost import limits
 from jaxboost.data import encoding
+from jaxboost.data.binner import Binner, Encoded
+from jaxboost.data.columns import open_table
 from jaxboost.data.features import Feature
 from jaxboost.inspection.names import names_of_outputs
 from jaxboost.inspection.tree_shap import TreeShap
 from jaxboost.objective.outputs import output_position
 from jaxboost.prediction.predictor import Predictor
 from jaxboost.trees.domain import into_domain
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 MAX_VALUES = 2**31
 _SHORTEST_SECANT = 1e-5  # where the features' parts cancel, the secant becomes the tangent and not 0 / 0
@@ -22,30 +29,59 @@ _SHORTEST_SECANT = 1e-5  # where the features' parts cancel, the secant becomes 
 class Explanation:
     """SHAP values: for each row, `base_values + values.sum(1)` is its raw score.
 
+    A feature that no tree splits on has a value of zero. Only the others' are kept, and `values` and `data`, which have
+    every cell, are made when they are first read.
+
     Attributes:
-        values: (rows, features), or (rows, features, outputs).
+        used_values: (rows, used features), or (rows, used features, outputs).
+        used_features: Their positions among all the features.
         base_values: The model's weighted mean score over the rows that its trees were grown on, (rows,) or
             (rows, outputs).
-        data: The rows as numbers, (rows, features), as `Model.encode` gives them.
         feature_names: One for each feature.
         output_names: `Model.output_names`.
     """
 
-    values: np.ndarray
+    used_values: np.ndarray
+    used_features: np.ndarray
     base_values: np.ndarray
-    data: np.ndarray
     feature_names: list[str]
-    features: tuple[Feature, ...]
-    output_names: list[str] | None = None
+    output_names: list[str] | None
+    _binner: Binner
+    _rows: "Encoded | csr_array"
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """(rows, features), or (rows, features, outputs)."""
+        if self._shape == self.used_values.shape:
+            return self.used_values
+        limits.require("Rows x features x outputs", math.prod(self._shape), MAX_VALUES, "Read used_values instead.")
+        values = np.zeros(self._shape)
+        values[:, self.used_features] = self.used_values
+        return values
+
+    @functools.cached_property
+    def data(self) -> np.ndarray:
+        """The rows as numbers, (rows, features), as `Model.encode` gives them."""
+        encoded = self._rows if isinstance(self._rows, Encoded) else encoding.encode(self._binner, self._rows)
+        return np.asarray(encoded.values)
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        return self._binner.features
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return len(self.used_values), len(self.features), *self.used_values.shape[2:]
 
     def output(self, output: int | str) -> "Explanation":
         """The explanation of one output, given by name or position."""
-        position = output_position(output, self.output_names, self.values.shape[2] if self.values.ndim > 2 else 1)
-        if self.values.ndim == 2:
+        values = self.used_values
+        position = output_position(output, self.output_names, values.shape[2] if values.ndim > 2 else 1)
+        if values.ndim == 2:
             return self
         names = self.output_names and [self.output_names[position]]
         return replace(
-            self, values=self.values[..., position], base_values=self.base_values[:, position], output_names=names
+            self, used_values=values[..., position], base_values=self.base_values[:, position], output_names=names
         )
 
     def to_shap(self) -> Any:
@@ -62,14 +98,14 @@ class Explanation:
         return shap.Explanation(self.values, self.base_values, self.data, shown, **names)
 
     def __repr__(self) -> str:
-        axes = zip(self.values.shape, ("rows", "features", "outputs"), strict=False)
+        axes = zip(self._shape, ("rows", "features", "outputs"), strict=False)
         return f"Explanation({', '.join(f'{size:,} {axis}' for size, axis in axes)})"
 
 
 def explain(model: Predictor, tree_shap: TreeShap, X: Any, offset: Any) -> Explanation:
     """See `Model.explain`."""
-    bins = model.bin(X)
-    size = len(bins) * model.n_features * model.n_outputs
+    bins = model.bin_compactly(X)
+    size = len(bins) * tree_shap.n_features * model.n_outputs
     limits.require("Rows x features x outputs", size, MAX_VALUES, "Explain fewer rows at a time.")
     values, forest = tree_shap.values(bins), model.forest
     mean_sum = np.asarray(forest.start) + tree_shap.expected
@@ -77,8 +113,10 @@ def explain(model: Predictor, tree_shap: TreeShap, X: Any, offset: Any) -> Expla
         values *= _secants(np.asarray(forest.domain), mean_sum[:, None], values.sum(1).T).T[:, None]
     base = np.asarray(model.with_offset(np.tile(forest.link(mean_sum), (len(bins), 1)), offset))
     values = values[..., 0] if model.n_outputs == 1 else values
-    data = np.asarray(model.encode(X).values)
-    return Explanation(values, base, data, model.feature_names, model.binner.features, names_of_outputs(model))
+    stored = None if isinstance(X, Encoded) else open_table(X).stored
+    rows = model.encode(X) if stored is None else stored().copy()
+    names = model.feature_names, names_of_outputs(model)
+    return Explanation(values, tree_shap.used_features, base, *names, model.binner, rows)
 
 
 def _secants(domain: np.ndarray, origin: np.ndarray, moves: np.ndarray) -> np.ndarray:

@@ -59,7 +59,9 @@ class Splits:
     @functools.cached_property
     def threshold(self) -> np.ndarray:
         """The greatest value that passes, in float64."""
-        return np.where(self.edge < 0, np.inf, self.model.binner.edges[self.feature, self.edge])
+        used, place = np.unique(self.feature, return_inverse=True)
+        edges = self.model.binner.edges_of(used.tolist())
+        return np.where(self.edge < 0, np.inf, edges[place, self.edge])
 
     def positions(self, node: int) -> np.ndarray:
         """Where the levels that pass a categorical test are among the feature's levels. Missing may be one."""

@@ -18,8 +18,9 @@ import functools
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.kernels import host
 from jaxboost.kernels.native import library
+from jaxboost.kernels.sparse import Bins, dense_columns
+from jaxboost.kernels.threads import thread_map
 from jaxboost.trees.nodes import Nodes
 
 MAX_PATH_CELLS = 2**17  # depth x quadrature points; each takes 512 bytes for each thread
@@ -43,11 +44,18 @@ def _rule(n_points: int) -> np.ndarray:
 
 
 class TreeShap:
-    """A forest, ready to explain binned rows. `source` gives the feature of each binned column."""
+    """A forest, ready to explain binned rows. `source` gives the feature of each binned column.
+
+    Only the features that are split on, `used_features`, can have a part in a score, so all work is on those.
+    """
 
     def __init__(self, nodes: Nodes, source: np.ndarray) -> None:
-        self.nodes, self.n_columns, self.n_features = nodes, len(source), int(source[-1]) + 1
-        self.feature = source[nodes.column].astype(np.int64)
+        self.nodes, self.n_columns = nodes, len(source)
+        splits_column = nodes.column[nodes.is_split]
+        column = np.where(nodes.is_split, nodes.column, splits_column[0] if len(splits_column) else 0)
+        self.used_columns, self.column = np.unique(column, return_inverse=True)
+        self.used_features, self.feature = np.unique(source[column], return_inverse=True)
+        self.n_features = len(self.used_features)
         self.earlier = _earlier_turn(nodes, self.feature)
         self.cover, n_distinct = np.ones(len(nodes)), np.zeros(len(nodes), np.int64)
         for level in nodes.levels[1:]:
@@ -61,9 +69,11 @@ class TreeShap:
         limits.require("Tree depth x half the features on a path", cells, MAX_PATH_CELLS, "Fit with a max_depth.")
         self.expected = nodes.sum_by_output(nodes.roots[:-1], np.ones((1, nodes.n_trees)))[0]
 
-    def values(self, bins: np.ndarray) -> np.ndarray:
-        """The SHAP values of `bins` (rows, columns), as (rows, features, outputs)."""
-        assert bins.dtype == np.uint8 and bins.flags.c_contiguous and bins.shape[1] == self.n_columns
+    def values(self, binned: Bins) -> np.ndarray:
+        """The SHAP values of `binned` (rows, columns), as (rows, used features, outputs)."""
+        assert binned.shape[1] == self.n_columns
+        bins = dense_columns(binned, self.used_columns)
+        assert bins.dtype == np.uint8 and bins.flags.c_contiguous
         out, native = np.zeros((len(bins), self.n_features, self.nodes.n_outputs)), library()
         if native is None:
             for tree in range(self.nodes.n_trees):
@@ -74,19 +84,19 @@ class TreeShap:
             *(array.ctypes.data for array in self._native_arrays), nodes.n_trees, nodes.outputs_per_tree,
             nodes.n_outputs, self.n_features, len(nodes.levels) - 1, self.max_points,
         )  # fmt: skip
-        size = _TILE * max(1, _WORK_PER_TASK // (_TILE * (nodes.value.size * self.max_points + self.n_features)))
+        size = _TILE * max(1, _WORK_PER_TASK // (_TILE * (nodes.value.size * self.max_points + self.n_features + 1)))
 
         def explain_slice(first: int) -> None:
             rows = bins[first : first + size]
             native.jaxboost_shap(ctypes.addressof(forest), rows.ctypes.data, *rows.shape, out[first:].ctypes.data)
 
-        host.thread_map(explain_slice, range(0, len(bins), size))
+        thread_map(explain_slice, range(0, len(bins), size))
         return out
 
     @functools.cached_property
     def _native_arrays(self) -> list[np.ndarray]:
         nodes, rules = self.nodes, np.concatenate([_rule(n) for n in range(1, self.max_points + 1)])
-        integers = nodes.roots, self.n_points, nodes.left, nodes.column, self.feature, nodes.depth[self.earlier]
+        integers = nodes.roots, self.n_points, nodes.left, self.column, self.feature, nodes.depth[self.earlier]
         others = nodes.left_bins, self.cover, nodes.value, rules
         return [np.ascontiguousarray(array, np.int64) for array in integers] + list(map(np.ascontiguousarray, others))
 
@@ -104,7 +114,7 @@ class TreeShap:
             follows, product = np.ones((end - root, len(rows), 1), bool), np.ones((end - root, len(rows), len(t)))
             for level in levels:
                 at, parent = level - root, nodes.parent[level]
-                turns = nodes.goes_left(parent[:, None], rows.T[nodes.column[parent]])
+                turns = nodes.goes_left(parent[:, None], rows.T[self.column[parent]])
                 followed, before = follows[earlier[at]], cover[earlier[at]]
                 follows[at] = followed & (turns == (nodes.left[parent] == level)[:, None])[..., None]
                 change = (t * follows[at] + (1 - t) * cover[at]) / (t + (1 - t) * before)

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxboost.kernels.interface import Growth, Structure, Table, TreeShape
+from jaxboost.kernels.interface import Entries, Growth, Structure, Table, TreeShape
 from jaxboost.kernels.native import library, warn_of_slow_path
 from jaxboost.kernels.xla import Kernels
 
 _LEAST_ROOM = 256  # leaves; room that is not used costs the native grower nothing
+_NO_ENTRIES = Entries._make(np.zeros(0, dtype) for dtype in ("i4", "u1", "u4", "u4", "u4", "u4", "u1"))
 
 
 @functools.cache
@@ -93,6 +94,7 @@ class CpuKernels(Kernels):
         *structure, leaf = jax.ffi.ffi_call("jaxboost_grow", results, vmap_method="sequential")(
             table.bins,
             _or_empty(table.columns, 2, np.uint8),
+            *(table.entries or _NO_ENTRIES),
             growth.gradient,
             growth.curvature,
             growth.active,

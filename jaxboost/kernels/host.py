@@ -4,10 +4,9 @@ These call the native library directly: they read the caller's array in place, i
 size, with nothing to compile. Without the library, their NumPy and XLA twins serve.
 """
 
-import os
+import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,23 +17,8 @@ from jaxboost.compiler.scopes import standard_promotion
 from jaxboost.kernels import routing
 from jaxboost.kernels.interface import N_BINS, Structure
 from jaxboost.kernels.native import library
-
-T = TypeVar("T")
-_WORK_PER_TASK = 2**20
-
-
-def thread_map(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Apply a function that releases the GIL, on the cores that this process may use."""
-    if len(items) <= 1:
-        return [function(item) for item in items]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(cores) as pool:
-        return list(pool.map(function, items))
-
-
-def _in_slices(function: Callable[[slice], None], n_rows: int, work_per_row: int) -> None:
-    size = max(1, _WORK_PER_TASK // max(work_per_row, 1) // 1024) * 1024
-    thread_map(function, [slice(first, first + size) for first in range(0, n_rows, size)])
+from jaxboost.kernels.sparse import Bins, SparseBins
+from jaxboost.kernels.threads import in_slices
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -76,7 +60,36 @@ def bin_values(values: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
             edges.ctypes.data, target.ctypes.data, out.strides[0],
         )  # fmt: skip
 
-    _in_slices(bin_slice, *values.shape)
+    in_slices(bin_slice, *values.shape)
+
+
+def bin_entries(
+    values: np.ndarray, columns: np.ndarray, edges: np.ndarray, starts: np.ndarray, usual: np.ndarray
+) -> np.ndarray:
+    """The bin of each of `values` in its one of `columns`, as `SparseBins` stores it.
+
+    Column c has the `edges` from `starts[c]` to `starts[c + 1]`. The caller vouches that `columns` are in range.
+    """
+    values, columns = np.ascontiguousarray(values), np.ascontiguousarray(columns, np.int32)
+    native, out = library(), np.empty(len(values), np.uint8)
+    if native is None:
+        order = np.argsort(columns, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1) if len(order) else ():
+            column = int(columns[own[0]])
+            first, end = starts[column : column + 2].tolist()
+            below = np.searchsorted(edges[first:end], values[own])
+            out[own] = np.where(np.isnan(values[own]), 0, 1 + below)
+        return out ^ usual[columns]
+    assert values.dtype in (np.float32, np.float64) and edges.dtype == np.float64 and starts.dtype == np.int64
+
+    def bin_slice(some: slice) -> None:
+        arrays = columns[some], edges, starts, usual, out[some]
+        native.jaxboost_bin_entries(
+            values[some].ctypes.data, values.itemsize, len(out[some]), *(a.ctypes.data for a in arrays)
+        )
+
+    in_slices(bin_slice, len(values), 4)
+    return out
 
 
 def transposed(bins: np.ndarray) -> np.ndarray:
@@ -89,7 +102,7 @@ def transposed(bins: np.ndarray) -> np.ndarray:
     def copy_slice(rows: slice) -> None:
         native.jaxboost_transpose(bins[rows].ctypes.data, *bins[rows].shape, out[:, rows].ctypes.data, len(bins))
 
-    _in_slices(copy_slice, *bins.shape)
+    in_slices(copy_slice, *bins.shape)
     return out
 
 
@@ -100,49 +113,81 @@ class PackedTrees:
     """
 
     def __init__(self, trees: Structure, values: np.ndarray) -> None:
-        children = np.ascontiguousarray(trees.children, np.int32)
-        column = np.ascontiguousarray(trees.column, np.int32)
-        left_bins = np.ascontiguousarray(trees.left_bins, np.uint8)
-        self._arrays = children, column, left_bins
+        self._children = np.ascontiguousarray(trees.children, np.int32)
+        self._column = np.ascontiguousarray(trees.column, np.int32)
+        self._left_bins = np.ascontiguousarray(trees.left_bins, np.uint8)
         self._values, self._dtype = np.ascontiguousarray(values, np.float64), values.dtype
 
-    def _arguments(self, bins: np.ndarray) -> tuple[int, ...]:
-        assert bins.dtype == np.uint8 and bins.flags.c_contiguous and bins.shape[1] > 0
-        n_rounds, n_trees, n_splits = self._arrays[1].shape
-        return bins.ctypes.data, *bins.shape, *(a.ctypes.data for a in self._arrays), n_rounds * n_trees, n_splits
-
-    def _on_device(self, kernel: Callable[..., Any], bins: np.ndarray, *extra: np.ndarray) -> np.ndarray:
-        refuse_if_forked("Prediction without the native kernels")
-        padded = np.pad(bins, ((0, padded_size(max(len(bins), 1)) - len(bins)), (0, 0)))
-        with jax.enable_x64(self._dtype == np.float64), jax.core.eval_context(), standard_promotion():
-            return np.asarray(kernel(padded, *self._arrays, *extra))[..., : len(bins)]
-
-    def sums(self, bins: np.ndarray) -> np.ndarray:
+    def sums(self, bins: Bins | jax.Array) -> np.ndarray:
         """The sum of each row's leaf values, (K, rows) float64."""
         native, values = library(), self._values
         if native is None:
-            return self._on_device(routing.sum_trees, bins, values).astype(np.float64)
+            return self._in_xla(routing.sum_trees, bins, values).astype(np.float64)
         n_outputs = values.shape[1]
-        out = np.zeros((n_outputs, len(bins)))
+        out, arguments = np.zeros((n_outputs, len(bins))), self._arguments(bins)
 
         def predict_slice(rows: slice) -> None:
             native.jaxboost_predict(
-                *self._arguments(bins[rows]), values.ctypes.data, n_outputs,
-                n_outputs // self._arrays[1].shape[1], out[:, rows].ctypes.data, len(bins),
+                *arguments(rows), values.ctypes.data, n_outputs,
+                n_outputs // self._column.shape[1], out[:, rows].ctypes.data, out.shape[1],
             )  # fmt: skip
 
-        _in_slices(predict_slice, len(bins), len(values) * n_outputs)
+        in_slices(predict_slice, len(bins), len(values) * n_outputs)
         return out
 
-    def leaves(self, bins: np.ndarray) -> np.ndarray:
+    def leaves(self, bins: Bins | jax.Array) -> np.ndarray:
         """Each row's leaf in each tree, (rounds, T, rows) uint16."""
         native = library()
         if native is None:
-            return self._on_device(routing.find_leaves, bins).astype(np.uint16)
-        out = np.empty((*self._arrays[1].shape[:2], len(bins)), np.uint16)
+            return self._in_xla(routing.find_leaves, bins).astype(np.uint16)
+        out, arguments = np.empty((*self._column.shape[:2], len(bins)), np.uint16), self._arguments(bins)
 
         def route_slice(rows: slice) -> None:
-            native.jaxboost_leaves(*self._arguments(bins[rows]), out[..., rows].ctypes.data, len(bins))
+            native.jaxboost_leaves(*arguments(rows), out[..., rows].ctypes.data, out.shape[2])
 
-        _in_slices(route_slice, len(bins), len(out))
+        in_slices(route_slice, len(bins), len(out))
         return out
+
+    @functools.cached_property
+    def _used_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns that are split on, at least one, and each split's place among them."""
+        used = np.union1d(self._column, [0])
+        return used, np.searchsorted(used, self._column).astype(np.int32)
+
+    def _arguments(self, bins: Bins | jax.Array) -> Callable[[slice], tuple[int | None, ...]]:
+        """A function from a run of the rows to the native kernels' first arguments. It keeps their arrays alive."""
+        n_rounds, n_trees, n_splits = self._column.shape
+
+        def trees(column: np.ndarray) -> tuple[int, ...]:
+            return (
+                self._children.ctypes.data,
+                column.ctypes.data,
+                self._left_bins.ctypes.data,
+                n_rounds * n_trees,
+                n_splits,
+            )
+
+        if not isinstance(bins, SparseBins):
+            dense = np.ascontiguousarray(bins)
+            assert dense.dtype == np.uint8 and dense.shape[1] > 0
+            return lambda rows: (dense[rows].ctypes.data, *dense[rows].shape, None, None, None, *trees(self._column))
+        used, column = self._used_columns
+        sparse = bins.columns(used)
+        starts, columns = sparse.stored.indptr.astype(np.int64), sparse.stored.indices.astype(np.int32, copy=False)
+        return lambda rows: (
+            sparse.stored.data.ctypes.data, len(starts[:-1][rows]), len(used),
+            starts[rows].ctypes.data, columns.ctypes.data, sparse.usual.ctypes.data, *trees(column),
+        )  # fmt: skip
+
+    def _in_xla(self, kernel: Callable[..., Any], bins: Bins | jax.Array, *extra: np.ndarray) -> np.ndarray:
+        refuse_if_forked("Prediction without the native kernels")
+
+        def of_dense(bins: np.ndarray, column: np.ndarray) -> np.ndarray:
+            padded = np.pad(bins, ((0, padded_size(max(len(bins), 1)) - len(bins)), (0, 0)))
+            with jax.enable_x64(self._dtype == np.float64), jax.core.eval_context(), standard_promotion():
+                return np.asarray(kernel(padded, self._children, column, self._left_bins, *extra))[..., : len(bins)]
+
+        if not isinstance(bins, SparseBins):
+            return of_dense(np.asarray(bins), self._column)
+        used, column = self._used_columns
+        return np.concatenate([of_dense(block, column) for block in bins.columns(used).dense_blocks()], axis=-1)

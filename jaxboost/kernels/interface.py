@@ -7,27 +7,53 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 N_BINS = 256
 MISSING_BIN = 0
 
 
+class Entries(NamedTuple):
+    """The sparse columns of a `Table`: only their cells outside the usual bin, by row and again by column.
+
+    The arrays of entries end in padding.
+    """
+
+    place: Array  # (columns,) int32: where a dense column is in `Table.bins`, and -1 for a sparse one
+    usual: Array  # (columns,) uint8
+    row_starts: Array  # (rows + 1,) uint32
+    by_row: Array  # (entries,) uint32: the column times N_BINS, plus the bin
+    column_starts: Array  # (columns + 1,) uint32
+    rows: Array  # (entries,) uint32, rising within a column
+    bins: Array  # (entries,) uint8
+
+
 class Table(NamedTuple):
     """Binned features. Histograms read whole rows and partitioning reads one column, so both layouts are kept.
 
     There may be more columns than the binner has. The extra ones hold zeros and cannot split.
+
+    On one CPU device, `bins` and `columns` may lack the sparse columns, which are then in `entries`. So the host reads
+    a table through `data.table.binned_rows`, and other kernels than the native ones through `by_column`.
     """
 
-    bins: Array  # (rows, columns) uint8
-    columns: Array | None  # (columns, rows) uint8, or None to save memory on a CPU
+    bins: Array  # (rows, dense columns) uint8
+    columns: Array | None  # (dense columns, rows) uint8, or None to save memory on a CPU
     n_bins: Array  # (columns,) int32; 1 for a column that cannot split
     categorical: Array | None  # (columns,) bool
+    entries: Entries | None = None
 
     @property
     def by_column(self) -> Array:
-        """`columns`, or the transpose of `bins` if there is no such copy."""
-        return self.bins.T if self.columns is None else self.columns
+        """Every column's bins, (columns, rows)."""
+        dense, entries = self.bins.T if self.columns is None else self.columns, self.entries
+        if entries is None:
+            return dense
+        whole = jnp.broadcast_to(entries.usual[:, None], (len(self.n_bins), dense.shape[1]))
+        whole = whole.at[jnp.flatnonzero(entries.place >= 0, size=len(dense))].set(dense)
+        column = jnp.searchsorted(entries.column_starts, jnp.arange(len(entries.rows), dtype=jnp.uint32), "right") - 1
+        return whole.at[column, entries.rows.astype(column.dtype)].set(entries.bins, mode="drop")
 
 
 class Structure(NamedTuple):

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +22,18 @@ def release_scratch() -> int:
     """Free the memory that the native grower keeps from one tree to the next. Returns its size in bytes."""
     native = library()
     return native.jaxboost_release_scratch() if native else 0
+
+
+def capacity(device: jax.Device | None) -> int | None:
+    """The bytes that JAX may use on an accelerator, or this process on the host (None), if the system says."""
+    if device is not None:
+        return (device.memory_stats() or {}).get("bytes_limit")
+    sizes = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(ValueError, OSError):  # a container's limit, or "max"
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(sizes, default=None)
 
 
 def readable(n_bytes: float) -> str:
@@ -75,7 +89,7 @@ def explain_exhaustion(task: str, arrays: Any, program: Any = None) -> Iterator[
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not _is_exhaustion(error):
             raise
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        limit = capacity(jax.local_devices()[0])
         available = f", and JAX may use {readable(limit)}" if limit else ""
         raise MemoryError(
             f"Out of device memory. {task} needs {_need(arrays, program)} on each device{available}. {_ADVICE}\n"

@@ -14,10 +14,12 @@ HOW_TO_BUILD = f"Install {_COMPILERS}, then reinstall jaxboost-trees with pip's 
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 _STATUS = ctypes.c_int32  # of a function that allocates: 0, or 1 if it could not
-_FOREST = [_POINTER, _INT, _INT, _POINTER, _POINTER, _POINTER, _INT, _INT]
+_ROWS = [_POINTER, _INT, _INT, _POINTER, _POINTER, _POINTER]
+_FOREST = [*_ROWS, _POINTER, _POINTER, _POINTER, _INT, _INT]
 _SIGNATURES = {
     "jaxboost_release_scratch": (_INT, []),
     "jaxboost_bin": (None, [_POINTER, *[_INT] * 5, _POINTER, _POINTER, _INT]),
+    "jaxboost_bin_entries": (None, [_POINTER, _INT, _INT, *[_POINTER] * 5]),
     "jaxboost_transpose": (None, [_POINTER, _INT, _INT, _POINTER, _INT]),
     "jaxboost_predict": (_STATUS, [*_FOREST, _POINTER, _INT, _INT, _POINTER, _INT]),
     "jaxboost_leaves": (_STATUS, [*_FOREST, _POINTER, _INT]),

@@ -18,6 +18,7 @@ from jaxboost.data.binner import Binner, Encoded
 from jaxboost.data.dataset import is_traced
 from jaxboost.data.targets import read_offset
 from jaxboost.kernels.interface import Structure
+from jaxboost.kernels.sparse import Bins, SparseBins
 from jaxboost.loss import Loss, loss_name, overrides
 from jaxboost.prediction import links, smoothing
 from jaxboost.prediction.detached_loss import DetachedLoss
@@ -98,7 +99,7 @@ class Predictor:
         """
         if self._stays_on_device(X):
             return self._on_device("predict_raw", X, offset=offset, smooth=smooth)
-        sums = self.forest.sums(self.bin(X)) if smooth is None else self._smooth_sums(X, smooth)
+        sums = self.forest.sums(self.bin_compactly(X)) if smooth is None else self._smooth_sums(X, smooth)
         return self.with_offset(self.forest.link(sums).T, offset)
 
     def predict(self, X: Any, *, offset: Any = None, smooth: Any = None) -> Any:
@@ -134,7 +135,7 @@ class Predictor:
         """Each row's leaf in each tree: (rows, rounds), or (rows, rounds, outputs) with a tree for each output."""
         if self._stays_on_device(X):
             return self._on_device("apply", X)
-        leaves = self.forest.leaves(self.bin(X)).transpose(2, 0, 1).astype(np.int32)
+        leaves = self.forest.leaves(self.bin_compactly(X)).transpose(2, 0, 1).astype(np.int32)
         return leaves[..., 0] if leaves.shape[2] == 1 else leaves
 
     def encode(self, X: Any) -> Encoded:
@@ -143,6 +144,11 @@ class Predictor:
 
     def bin(self, X: Any) -> Any:
         """Each row's bin in each binned column, as uint8. Traced input gives a JAX array."""
+        bins = self.bin_compactly(X)
+        return bins.dense() if isinstance(bins, SparseBins) else bins
+
+    def bin_compactly(self, X: Any) -> Any:
+        """The same as `bin`, but a table that is mostly zeros gives `SparseBins`, which the forest takes too."""
         if is_traced(X):
             with standard_promotion():
                 return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, jnp))
@@ -232,10 +238,10 @@ class Predictor:
         self.forest.validate(len(self.binner.source))
         return jax.device_put(unshared(self.replace(history={})))
 
-    def _bin_on_host(self, X: Any) -> np.ndarray:
+    def _bin_on_host(self, X: Any) -> Bins:
         if isinstance(X, Encoded):
             return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, np))
-        return self.binner.transform(X)
+        return self.binner.compactly(X)
 
     @standard_promotion()
     def _smooth_sums(self, X: Any, width: Any) -> AnyArray:

@@ -11,6 +11,7 @@ from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.boosting.setup import precision_of, start_on
 from jaxboost.boosting.signatures import passes_on
 from jaxboost.data.dataset import HELD_OUT, Dataset
+from jaxboost.data.table import binned_rows
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.training.fit import (
@@ -136,7 +137,7 @@ def cross_validate(
 def _out_of_fold(data: Dataset, models: list[Model], splits: list[Fold]) -> np.ndarray:
     """For each row of the user's X, the mean score from the models that held it out."""
     masks = [split.held_out for split in splits]
-    bins, total = np.asarray(data.rows.table.bins)[: data.n_rows], np.zeros((data.n_rows, models[0].n_outputs))
+    bins, total = binned_rows(data.rows.table)[: data.n_rows], np.zeros((data.n_rows, models[0].n_outputs))
     for model, held in zip(models, masks, strict=True):
         total[held] += model.forest.scores(bins[held]).T
     times_held = np.sum(masks, axis=0)

@@ -29,7 +29,9 @@ def of_setup(setup: Setup, *schedule: Any) -> dict[str, str]:
 def of_data(data: Dataset) -> dict[str, str]:
     """A digest of this process's share of the rows, and the number of devices, which changes how sums round."""
     rows, layout = data.rows, data.layout
-    arrays = jax.tree.leaves((rows.table.bins, rows.y, rows.weight, rows.part, rows.offset, rows.group))
+    arrays = jax.tree.leaves(
+        (rows.table.bins, rows.table.entries, rows.y, rows.weight, rows.part, rows.offset, rows.group)
+    )
     n_devices = 1 if layout.mesh is None else layout.mesh.size
     return {"number of devices": str(n_devices), "data": _digest((layout.binner, layout.sizes, arrays))}
 

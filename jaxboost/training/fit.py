@@ -151,9 +151,9 @@ def default_loss(loss: LossLike | None, init_model: Model | None = None) -> Loss
 
 def refuse_oversized_trees(X: Any, sample_weight: Any, config: Config, init_model: Model | None = None) -> None:
     """Apply the limit on leaves times columns before the work of binning, which can only add columns."""
-    if isinstance(X, Dataset):
+    if isinstance(X, Dataset) or hasattr(X, "nnz"):  # the limit is on dense columns
         return
-    match getattr(X, "shape", None):  # opening a sparse matrix would copy it
+    match getattr(X, "shape", None):  # opening a frame may copy it
         case (int(n_rows), int(n_columns)):
             pass
         case _:

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from jaxboost.data.dataset import Dataset
-from jaxboost.kernels.interface import N_BINS
-from jaxboost.parallel.placement import own_share
+from jaxboost.data.repeats import log_chances, row_hashes
+from jaxboost.data.table import binned_rows
 
 _FOLDS, _MOST_FOLDS = 5, 10
 _ENOUGH_HELD_OUT = 2000  # rows; smaller data uses more of its folds
@@ -13,7 +13,6 @@ _ENOUGH_RARE = 100  # held-out rows with an outcome other than the usual one
 _MOST_HELD_OUT = 100_000
 _MOST_CLASSES = 32
 _UNLIKELY = 0.05  # the expected number of rows with some features, below which a repeat of them is no chance
-_CELLS_AT_ONCE = 2**22
 
 
 def assign_folds(
@@ -57,15 +56,6 @@ def _rare_outcomes(data: Dataset) -> np.ndarray | None:
     return None
 
 
-def _row_hashes(matrix: np.ndarray) -> np.ndarray:
-    """64 bits for each row of a matrix, equal for equal rows."""
-    cells = np.ascontiguousarray(matrix).view(np.uint8).reshape(len(matrix), -1)
-    cells = cells.view(np.uint32) if cells.shape[1] % 4 == 0 else cells
-    odd = np.random.default_rng(0).integers(2**63, size=cells.shape[1], dtype=np.uint64) * 2 + 1
-    step = max(_CELLS_AT_ONCE // cells.shape[1], 1)
-    return np.concatenate([cells[first : first + step] @ odd for first in range(0, len(cells), step)])
-
-
 def _mixed_rows(group: np.ndarray, outcome: np.ndarray) -> np.ndarray:
     """Whether each row is in a group whose outcomes differ."""
     example = np.empty(group.max() + 1, outcome.dtype)
@@ -80,23 +70,20 @@ def _copies(data: Dataset) -> np.ndarray | None:
     A copy differs in two ways: its features are too particular to repeat by chance, and its target repeats as well.
     """
     rows, processes = data.rows, data.processes
-    bins = own_share(rows.table.bins)
-    hashes = np.concatenate(processes.share(_row_hashes(bins)))[: data.n_rows]
+    bins = binned_rows(rows.table)
+    hashes = np.concatenate(processes.share(row_hashes(bins)))[: data.n_rows]
     if len(np.unique(hashes)) == len(hashes):
         return None
     _, first_row, cell, size = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
 
     first_own = sum(processes.share(len(bins))[: processes.rank])
     training = bins[: max(data.n_rows - first_own, 0)]
-    counts = np.sum(processes.share(np.stack([np.bincount(column, minlength=N_BINS) for column in training.T])), 0)
-    log_shares = np.log(np.maximum(counts, 1) / data.n_rows).astype(np.float32)
-    own_chance = sum(shares[column] for shares, column in zip(log_shares, training.T, strict=True))
-    log_chance = np.concatenate(processes.share(own_chance))
+    log_chance = np.concatenate(processes.share(log_chances(training, data.n_rows, processes)))
     suspect = (size[cell] > 1) & (log_chance < np.log(_UNLIKELY / data.n_rows))
     if not suspect.any():
         return None
 
-    outcome = _row_hashes(np.stack(_target_columns(data), 1))
+    outcome = row_hashes(np.stack(_target_columns(data), 1))
     mixed = _mixed_rows(cell, outcome)
     mixed_by_chance = _mixed_rows(cell, np.random.default_rng(0).permutation(outcome))
     if 2 * mixed[suspect].sum() >= mixed_by_chance[suspect].sum():

@@ -13,17 +13,18 @@ from jaxboost.boosting.driving import drive
 from jaxboost.boosting.setup import Setup, precision_of, set_up, started
 from jaxboost.boosting.state import Carry, begin, later_start
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.table import binned_rows
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.objective.start.find import Start
-from jaxboost.parallel.placement import from_own_share, own_share
+from jaxboost.parallel.placement import from_own_share
 from jaxboost.parallel.sharded import split_along
 from jaxboost.trees.domain import no_edges
 
 
 def _sums_of(model: Model, data: Dataset) -> Array:
     """A model's start plus its trees for every row, (outputs, rows), on the rows' devices."""
-    sums = model.forest.sums(own_share(data.rows.table.bins)).astype(data.layout.dtype)
+    sums = model.forest.sums(binned_rows(data.rows.table)).astype(data.layout.dtype)
     if (mesh := data.layout.mesh) is None:
         return jax.device_put(sums)
     return from_own_share(np.asarray(sums), NamedSharding(mesh, split_along(1)), (len(sums), len(data.rows.weight)))

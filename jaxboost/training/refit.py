@@ -14,6 +14,7 @@ from jaxboost.boosting.setup import precision_of
 from jaxboost.boosting.state import Carry, Problem
 from jaxboost.compiler.programs import Small, run
 from jaxboost.data.dataset import TRAIN, Dataset
+from jaxboost.data.table import binned_rows
 from jaxboost.kernels.interface import Structure
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
@@ -90,7 +91,7 @@ def refit(
         problem, carry, dtype = setup.on(data), origin.carry(), data.layout.dtype
         if not np.isfinite(np.asarray(carry.reading.gradient)).all():
             raise explain_failure(problem, carry, data)
-        leaf = forest.leaves(np.asarray(data.rows.table.bins))
+        leaf = forest.leaves(binned_rows(data.rows.table))
         directions = None if forest.directions is None else np.asarray(forest.directions, dtype)
         ensemble = _Ensemble(forest.trees, leaf, np.array(forest.values, dtype), directions, solver, steps)
         values, shift = map(np.asarray, run(_refit, problem, carry, ensemble))

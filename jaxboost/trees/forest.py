@@ -16,6 +16,7 @@ from jaxboost.compiler.scopes import standard_promotion, unshared
 from jaxboost.data.dataset import is_traced
 from jaxboost.kernels import host, routing
 from jaxboost.kernels.interface import N_BINS, Structure
+from jaxboost.kernels.sparse import Bins
 from jaxboost.trees.domain import into_domain, out_of_domain
 
 AnyArray = np.ndarray | jax.Array
@@ -100,11 +101,11 @@ class Forest:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def scores(self, bins: AnyArray) -> AnyArray:
+    def scores(self, bins: Bins | jax.Array) -> AnyArray:
         """The scores that the loss takes, without any offset, for `bins` (rows, columns), as (K, rows)."""
         return self.link(self.sums(bins))
 
-    def sums(self, bins: AnyArray) -> AnyArray:
+    def sums(self, bins: Bins | jax.Array) -> AnyArray:
         """The start plus each row's leaf values, (K, rows): the scores before the link into the domain."""
         if self.is_traced or isinstance(bins, jax.core.Tracer):
             refuse_if_forked("Prediction under jit, vmap or grad")
@@ -112,18 +113,18 @@ class Forest:
                 forest = unshared(self).expanded()
                 return routing.sum_trees(bins, *forest.trees[:3], forest.values, self.depth) + forest.start[:, None]
         self.validate(bins.shape[1])
-        sums = self._on_host.sums(np.ascontiguousarray(bins))
+        sums = self._on_host.sums(bins)
         sums += np.asarray(self.start)[:, None]
         return sums
 
-    def leaves(self, bins: AnyArray) -> AnyArray:
+    def leaves(self, bins: Bins | jax.Array) -> AnyArray:
         """Each row's leaf in each tree, (R, T, rows)."""
         if self.is_traced or isinstance(bins, jax.core.Tracer):
             refuse_if_forked("Prediction under jit, vmap or grad")
             with standard_promotion():
                 return routing.find_leaves(bins, *self.trees[:3], self.depth)
         self.validate(bins.shape[1])
-        leaves = self._on_host.leaves(np.ascontiguousarray(bins))
+        leaves = self._on_host.leaves(bins)
         return leaves.reshape(self.n_rounds, self.trees_per_round, len(bins))
 
     def link(self, sums: AnyArray) -> AnyArray:

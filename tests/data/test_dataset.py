@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.data import binner, dataset, rows
+from jaxboost.data import binner
+from jaxboost.data import table as tables
 
 RANDOM = np.random.default_rng(0)
 X, Y, WEIGHT = RANDOM.normal(size=(60, 3)), RANDOM.normal(size=60), RANDOM.integers(3, size=60)
@@ -24,7 +25,7 @@ def assert_same_rows(one, other):
 
 
 def test_dropping_weightless_rows_is_leaving_them_out(monkeypatch):
-    monkeypatch.setattr(rows, "_CELLS_AT_ONCE", 21)
+    monkeypatch.setattr(tables, "_CELLS_AT_ONCE", 21)
     kept = WEIGHT > 0
     dropped = jb.Dataset(X, np.where(kept, Y, np.nan), sample_weight=WEIGHT, eval_set=(X, Y), drop_weightless=True)
     assert_same_rows(dropped, jb.Dataset(X[kept], Y[kept], sample_weight=WEIGHT[kept], eval_set=(X, Y)))
@@ -40,9 +41,9 @@ def test_only_columns_that_vary_in_the_training_rows_can_split():
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_large_table_is_binned_with_no_second_copy(weighted, monkeypatch):
-    monkeypatch.setattr(dataset, "_MOST_CELLS_KEPT_TWICE", 0)
+    monkeypatch.setattr(tables, "_MOST_CELLS_KEPT_TWICE", 0)
     monkeypatch.setattr(binner, "SAMPLE_ROWS", 1000)
-    monkeypatch.setattr(rows, "_CELLS_AT_ONCE", 100_000)
+    monkeypatch.setattr(tables, "_CELLS_AT_ONCE", 100_000)
     table = RANDOM.random((2**16, 200), np.float32)
     weight = np.arange(len(table)) % 9 if weighted else None
     tracemalloc.start()

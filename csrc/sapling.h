@@ -1,0 +1,66 @@
+// A tree while it grows: what the grower shares with the searches of dense and of sparse columns.
+#pragma once
+
+#include <vector>
+
+#include "compact.h"
+#include "partition.h"
+#include "problem.h"
+#include "sampling.h"
+#include "team.h"
+
+namespace jaxboost {
+
+// Carves up one call's scratch memory. Pages that a tree does not reach are never touched.
+template <int S>
+struct Workspace {
+  static constexpr int kMostParts = 256;
+
+  Workspace(uintptr_t base, const Problem& problem) : end(base) {
+    Take(cells, problem.n_rows);
+    Take(rows, problem.n_rows + kAhead);
+    Take(spare, problem.n_rows);
+    Take(parts, kMostParts * kStrip);
+    Take(histograms, problem.max_leaves * problem.n_dense);
+    Take(compact, problem.columns ? problem.n_rows * MostCompactColumns(problem.n_dense) : 0);
+  }
+
+  static size_t Bytes(const Problem& problem) { return Workspace(0, problem).end + 64; }
+
+  template <class T>
+  void Take(T*& pointer, int64_t count) {
+    pointer = reinterpret_cast<T*>((end + 63) / 64 * 64);
+    end = reinterpret_cast<uintptr_t>(pointer) + count * sizeof(T);
+  }
+
+  uintptr_t end;
+  typename Cells<S>::Cell* cells;
+  uint16_t *rows, *spare;
+  Cumulative<S> *parts, *histograms;
+  uint8_t* compact;
+};
+
+template <int S>
+struct Sapling {
+  Sapling(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in)
+      : problem(problem), space(space), team(team), in(in), sampler(problem, Hash(~in.seed, 0)),
+        partition(problem.n_rows, team.size(), space.rows, space.spare) {}
+
+  SplitFinder<S> Finder(const Leaf<S>& leaf) const { return SplitFinder<S>(rules, leaf.total, leaf.lower, leaf.upper); }
+
+  void Try(SplitFinder<S>& finder, const Leaf<S>& leaf, int column, const Cumulative<S>& sums) const {
+    if (problem.IsCategorical(column)) finder.TryCategorical(column, sums, problem.Width(column));
+    else finder.TryNumeric(column, sums, problem.Width(column), in.Direction(column), sampler.Cuts(leaf, column));
+  }
+
+  const Problem& problem;
+  const Workspace<S>& space;
+  Team& team;
+  const TreeInput in;
+  const Sampler sampler;
+  Partition partition;
+  SplitRules rules;
+  std::vector<Leaf<S>> leaves;
+};
+
+}  // namespace jaxboost
