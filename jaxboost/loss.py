@@ -2,13 +2,16 @@
 
 import dataclasses
 import inspect
+import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxboost.compiler.pytrees import arrays_only, is_real, plain, with_settings
 
 _STATIC_ANNOTATION = re.compile(
     r"(<class ')?(typing\.|collections\.abc\.|Optional\[)*(int|bool|str|Literal|Callable)\b"
@@ -19,11 +22,23 @@ _SCORE_WORDS = {"raw", "ypred", "yhat", "pred", "preds", "prediction", "predicti
 AnyLoss = TypeVar("AnyLoss", bound="Loss")
 
 
-def learned(default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field of a `Loss` that is fitted along with the trees, by minimising the loss."""
+def learned(default: Any = dataclasses.MISSING, *, optimizer: Any = None, steps: int = 1) -> Any:
+    """Declare a field of a `Loss` that is fitted along with the trees, by minimising the loss.
+
+    Args:
+        default: Its first value.
+        optimizer: An optax optimizer, for a field with many numbers, such as a network. It trains the float arrays of
+            any pytree on the mean loss of all training rows. Without one, the field is fitted by Newton's method.
+        steps: The optimizer's steps in each round.
+    """
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(0.01), not {optimizer!r}.")
+    if not isinstance(steps, numbers.Integral) or steps < 1 or (steps > 1 and optimizer is None):
+        raise ValueError(f"steps must be a positive integer, and needs an optimizer. It is {steps!r}.")
+    metadata = {"learned": True, "optimizer": optimizer, "steps": int(steps)}
     if default is dataclasses.MISSING:
-        return dataclasses.field(metadata={"learned": True})
-    return dataclasses.field(default_factory=lambda: default, metadata={"learned": True})
+        return dataclasses.field(metadata=metadata)
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -35,6 +50,24 @@ def _is_static(field: dataclasses.Field[Any]) -> bool:
     annotation = str(field.type)
     by_type = _STATIC_ANNOTATION.match(annotation) and not re.search(r"\| *(float|\S*Array)", annotation)
     return bool(field.metadata.get("static") or (by_type and not field.metadata.get("learned")))
+
+
+def _is_loss(node: object) -> bool:
+    return isinstance(node, Loss)
+
+
+def _children(loss: "Loss", name: str) -> Any:
+    """A field as it is in the loss's pytree, where the functions and settings inside a module are not leaves."""
+    return arrays_only(getattr(loss, name), _is_loss)
+
+
+def _asks_for_key(function: Callable[..., Any]) -> bool:
+    """A `key` that has a value of its own, such as a column's name or a key that `partial` bound, keeps it."""
+    try:
+        key = inspect.signature(function).parameters.get("key")
+    except ValueError:  # a built-in with no signature
+        return False
+    return key is not None and (key.default is key.empty or key.default is None)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(learned, static))
@@ -59,18 +92,22 @@ class Loss:
             return [field.name for field in loss_fields(cls) if _is_static(field) == static]
 
         def flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(loss, name)) for name in names(False)]
+            children = [(jax.tree_util.GetAttrKey(name), _children(loss, name)) for name in names(False)]
             return children, tuple(getattr(loss, name) for name in names(True))
 
         def unflatten(values: tuple[Any, ...], children: Iterable[Any]) -> Loss:
             loss = object.__new__(cls)  # __post_init__ checks what users write, and could not check tracers
-            vars(loss).update(zip(names(True) + names(False), [*values, *children], strict=True))
+            whole = [with_settings(child, _is_loss) for child in children]
+            vars(loss).update(zip(names(True) + names(False), [*values, *whole], strict=True))
             return loss
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     def __call__(self, raw: Array, y: Any) -> Array:
-        """One number, from a row's score (a scalar, or `(K,)` for K outputs) and that row of `y`."""
+        """One number, from a row's score (a scalar, or `(K,)` for K outputs) and that row of `y`.
+
+        An override may also take `key`, a random key that is new for each row and round.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define __call__.")
 
     def predict(self, raw: Array) -> Any:
@@ -127,6 +164,10 @@ class Loss:
         """New values for the fields that the constructor would have derived from the changed ones."""
         return {}
 
+    def _takes_key(self, method: str = "__call__") -> bool:
+        """Whether a method is to be given a random key. A loss that wraps another answers for that one."""
+        return _asks_for_key(getattr(self, method))
+
 
 LossLike = Loss | Callable[..., Any]  # what users may give as a loss or a metric
 
@@ -152,8 +193,11 @@ class FunctionLoss(Loss):
 
     function: Callable[..., Any]
 
-    def __call__(self, raw: Array, y: Any) -> Array:
-        return self.function(raw, y)
+    def __call__(self, raw: Array, y: Any, **key: Array) -> Array:
+        return self.function(raw, y, **key)
+
+    def _takes_key(self, method: str = "__call__") -> bool:
+        return method == "__call__" and _asks_for_key(self.function)
 
 
 def loss_fields(loss: Loss | type[Loss]) -> tuple[dataclasses.Field[Any], ...]:
@@ -244,18 +288,35 @@ def loss_name(loss: Loss) -> str:
     return getattr(named, "__name__", type(named).__name__)
 
 
-def learned_mask(loss: Loss) -> tuple[bool, ...]:
-    """Whether each of the loss's leaves is in a `learned` field, its own or a nested loss's."""
-    mask: list[bool] = []
+def key_argument(loss: Loss, make_key: Callable[[], Array], method: str = "__call__") -> dict[str, Array]:
+    """The keyword that gives a method its random key, if it takes one."""
+    return {"key": make_key()} if loss._takes_key(method) else {}
+
+
+def is_random(loss: Loss) -> bool:
+    """Whether the loss takes a random key."""
+    return loss._takes_key() or loss._takes_key("curvature")
+
+
+def leaf_fields(loss: Loss) -> Iterator[tuple[Loss, dataclasses.Field[Any]]]:
+    """For each of the loss's leaves, the field that it is in and that field's loss, which may be a nested one."""
     for field in loss_fields(loss):
         if not _is_static(field):
-            for node in jax.tree.leaves(getattr(loss, field.name), is_leaf=lambda node: isinstance(node, Loss)):
-                mask += learned_mask(node) if isinstance(node, Loss) else [field.metadata.get("learned", False)]
-    return tuple(mask)
+            for node in jax.tree.leaves(_children(loss, field.name), is_leaf=_is_loss):
+                yield from leaf_fields(node) if _is_loss(node) else [(loss, field)]
+
+
+def learned_mask(loss: Loss) -> tuple[bool, ...]:
+    """Whether each of the loss's leaves is learned by Newton's method."""
+    pairs = zip(jax.tree.leaves(loss), leaf_fields(loss), strict=True)
+    return tuple(
+        is_real(leaf) and "learned" in field.metadata and field.metadata["optimizer"] is None
+        for leaf, (_, field) in pairs
+    )
 
 
 def loss_parameters(loss: Loss, dtype: Any) -> tuple[Array, ...]:
-    """The loss's leaves as arrays. Python numbers become floats, so that 1 and 1.0 share compiled code."""
+    """The loss's leaves as plain arrays. Python numbers become floats, so that 1 and 1.0 share compiled code."""
     parameters = []
     for path, leaf in jax.tree.leaves_with_path(loss):
         if not isinstance(leaf, int | float) and not hasattr(leaf, "dtype"):
@@ -263,6 +324,5 @@ def loss_parameters(loss: Loss, dtype: Any) -> tuple[Array, ...]:
                 f"The field {loss_name(loss)}{jax.tree_util.keystr(path)} holds {leaf!r}, which is not a number or "
                 "an array. Declare it with jaxboost.static()."
             )
-        real = type(leaf) in (int, float) or jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        parameters.append(jnp.asarray(leaf, dtype if real else None))
+        parameters.append(jnp.asarray(plain(leaf), dtype if is_real(leaf) else None))
     return tuple(parameters)

@@ -19,6 +19,7 @@ from jaxboost.boosting.setup import Setup, forest_of, precision_of, started
 from jaxboost.boosting.state import Carry, Problem, Report, begin, refreshed
 from jaxboost.compiler.implicit import SAVED
 from jaxboost.compiler.programs import run
+from jaxboost.compiler.pytrees import Form
 from jaxboost.data.dataset import Dataset, is_traced
 from jaxboost.kernels.memory import explain_exhaustion
 from jaxboost.loss import Loss, LossLike
@@ -90,11 +91,11 @@ class State:
                 bind_hooks(loss, data, n_outputs),
             )
             screen_loss(loss, data.rows, n_outputs)
-        structure, parameters = jax.tree.structure(loss), objective.parameters
-        setup = dataclasses.replace(self.setup, objective=objective, hooks=hooks, loss_structure=structure)
-        return State(
-            setup, self.constant, self.carry._replace(parameters=parameters, reference=parameters), self.scores
-        )
+            parameters = objective.parameters
+            state = hooks.first_optimizer_state(parameters)
+        setup = dataclasses.replace(self.setup, objective=objective, hooks=hooks, loss_form=Form.of(loss))
+        carry = self.carry._replace(parameters=parameters, reference=parameters, optimizer_state=state)
+        return State(setup, self.constant, carry, self.scores)
 
     def model(self, infos: Info | Sequence[Info]) -> Model:
         """The model so far, from every step's `Info`: a list of them, or the stack that `jax.lax.scan` returns."""

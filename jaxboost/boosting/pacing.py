@@ -2,7 +2,8 @@
 
 An output that overfits early need not stop the rest. A distribution's scale is the usual case: training residuals
 shrink faster than held-out ones, so the scale is soon too small, while the mean has hundreds of rounds still to gain
-from. The pilot therefore slows an output for as long as its trees keep raising the held-out loss.
+from. The pilot therefore slows an output for as long as its trees keep raising the held-out loss. Trees
+beside a network are slowed likewise, or they would fit what the network has yet to learn as if it were noise.
 """
 
 from typing import NamedTuple

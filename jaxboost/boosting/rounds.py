@@ -37,6 +37,7 @@ from jaxboost.trees.monotone import enforce_monotone
 from jaxboost.trees.sketch import split_targets
 
 _TREES, _SKETCH = 1, 2  # streams of random numbers; the sampling of rows has 0
+_KEYS = np.uint32(0x5BD1E995)  # sets a round's keys apart from its other streams, and from the keys of the history
 _TURN_SHARE = 0.2  # of the way that directions turn in a round, since one round's Hessian is noisy
 
 
@@ -65,7 +66,8 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
 
     geometry = _next_geometry(carry.geometry, leaves, curvature, values, radius)
     after = carry._replace(reading=landing.reading, round=carry.round + 1, geometry=geometry, trend=trend)
-    after, losses, changes = _scored(problem, _learned(problem, whole, after, rate), landing)
+    after = _trained(problem, whole, _learned(problem, whole, after, rate))
+    after, losses, changes = _scored(problem, after, landing)
     healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
     shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
     return after, Report(trees, shrunk, directions, leaf_weight, losses, changes, pace, healthy)
@@ -82,7 +84,7 @@ def _site(problem: Problem, carry: Carry) -> tuple[Objective, Site]:
     seed = plan.seed * np.uint32(0x85EBCA6B) + carry.round.astype(np.uint32)
     if not on_host() or plan.subsample < 1:
         roles = drawn_roles(problem.rows.part, problem.rows.group, plan.subsample, seed)
-    whole = objective = carry.applied_to(problem.objective, carry.parameters)
+    whole = objective = carry.applied_to(problem.objective, carry.parameters).seeded(seed ^ _KEYS)
     if problem.loss_changes:
         whole = objective = problem.hooks.adapted(problem.on_part(whole, TRAIN), here.scores, carry.round, plan.seed)
         if objective.kind is BATCH:
@@ -175,7 +177,7 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Small) -> tup
     if pacing is None:
         return None, trend
     pace = pacing.pace(carry.round, trend)
-    if len(values) == 1 or (on_host() and not pacing.steered):
+    if (len(values) == 1 and problem.hooks.training is None) or (on_host() and not pacing.steered):
         return pace, trend
     objective, here = leaves.site.objective, leaves.site.here
     gradient = (
@@ -200,12 +202,22 @@ def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> C
     lone = lone_numbers(reference, learned)
     if plan.validation_part is not None and lone.any():
         reported = xp.where(lone, as_vector(fetched(reference), learned), vector)
-        judge = problem.on_part(whole, plan.validation_part).replace(
-            parameters=with_vector(reference, learned, reported)
-        )
+        judge = carry.applied_to(problem.objective, with_vector(reference, learned, reported))
+        judge = problem.on_part(judge, plan.validation_part)
         reported += improvement(judge, learned, scores, lone)
     parameters = with_vector(whole.parameters, learned, vector)
     return carry._replace(parameters=parameters, reference=with_vector(reference, learned, reported))
+
+
+def _trained(problem: Problem, whole: Objective, carry: Carry) -> Carry:
+    """The carry after a round of the optimizers that some fields have."""
+    hooks = problem.hooks
+    if hooks.training is None:
+        return carry
+    objective = whole.replace(parameters=carry.parameters)
+    values, state = hooks.train(objective, carry.reading.scores, carry.optimizer_state)
+    parameters, reference = (hooks.with_trained(old, values) for old in (carry.parameters, carry.reference))
+    return carry._replace(parameters=parameters, reference=reference, optimizer_state=state)
 
 
 def _next_geometry(old: Geometry, leaves: Leaves, found: Curvature, values: Small, radius: Small) -> Geometry:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from jaxboost import kernels
 from jaxboost.boosting import defaults
@@ -20,6 +19,7 @@ from jaxboost.boosting.plan import Plan, make_plan
 from jaxboost.boosting.state import Problem, Report, first_start
 from jaxboost.compiler.fork import refuse_if_forked
 from jaxboost.compiler.programs import Small, fetched, from_host, is_transformed
+from jaxboost.compiler.pytrees import Form
 from jaxboost.compiler.scopes import standard_promotion
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
 from jaxboost.kernels.memory import explain_exhaustion
@@ -28,7 +28,6 @@ from jaxboost.model.model import Model
 from jaxboost.objective.binding import bind, bind_hooks, bind_metric, prepared_loss
 from jaxboost.objective.check.screen import screen_loss
 from jaxboost.objective.hooks import Hooks
-from jaxboost.objective.kinds import targets_of
 from jaxboost.objective.seam import Objective
 from jaxboost.objective.start.find import Start
 from jaxboost.parallel.placement import outside_any_mesh
@@ -47,7 +46,7 @@ class Setup:
     hooks: Hooks
     metrics: tuple[Objective, ...]
     plan: Plan
-    loss_structure: PyTreeDef = field(metadata={"static": True})
+    loss_form: Form = field(metadata={"static": True})
     metric_names: tuple[str, ...] = field(metadata={"static": True})
     layout: Layout
     constraints: Constraints = field(metadata={"static": True})
@@ -55,6 +54,11 @@ class Setup:
     @property
     def n_outputs(self) -> int:
         return self.plan.n_outputs
+
+    @property
+    def needs_pacing(self) -> bool:
+        """Whether some trees may overfit while other outputs, or a network, are still learning."""
+        return self.n_outputs > 1 or self.hooks.training is not None
 
     def with_plan(self, **changes: Any) -> "Setup":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
@@ -71,15 +75,14 @@ class Setup:
         rows = data.rows
 
         def filled(objective: Objective) -> Objective:
-            return objective.replace(targets=targets_of(rows))
+            return objective.on(rows, self.plan.seed)
 
         return Problem(rows, filled(self.objective), self.hooks, tuple(map(filled, self.metrics)), self.plan)
 
     def loss(self, parameters: Sequence[Any]) -> Loss:
         """The user's loss, holding these values."""
-        if not is_traced(tuple(parameters)):
-            parameters = [np.asarray(value) if np.ndim(value) else np.asarray(value).item() for value in parameters]
-        return jax.tree.unflatten(self.loss_structure, parameters)
+        form = self.loss_form
+        return form.holding(parameters) if is_traced(tuple(parameters)) else form.holding_concrete(parameters)
 
     @property
     def parts(self) -> dict[str, int]:
@@ -142,8 +145,8 @@ def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, 
         objective = bind(loss, rows, n_outputs, chosen, hessian=plan.solver.needs_hessian)
         hooks = bind_hooks(loss, data, n_outputs)
         screen_loss(loss, rows, n_outputs)
-        structure, constraints = jax.tree.structure(loss), Constraints.of(config, data.binner)
-    return Setup(objective, hooks, scorers, plan, structure, tuple(metrics), data.layout, constraints)
+        form, constraints = Form.of(loss), Constraints.of(config, data.binner)
+    return Setup(objective, hooks, scorers, plan, form, tuple(metrics), data.layout, constraints)
 
 
 def start_on(setup: Setup, data: Dataset) -> Start:

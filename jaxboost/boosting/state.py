@@ -18,6 +18,7 @@ from jaxboost.objective.kinds import BATCH, GROUP, Kind, Targets
 from jaxboost.objective.seam import Objective, Parameters, Reading, within_part
 from jaxboost.objective.start.find import Start, find_start
 from jaxboost.objective.start.landscape import Landscape
+from jaxboost.objective.trained import OptimizerState
 
 
 class Problem(NamedTuple):
@@ -32,7 +33,7 @@ class Problem(NamedTuple):
     @property
     def loss_changes(self) -> bool:
         """Whether the loss differs from round to round, so that one round's last pass cannot begin the next."""
-        return self.hooks.adapt is not None or any(self.hooks.learned) or self.objective.kind is BATCH
+        return self.hooks.change_parameters or self.objective.is_random or self.objective.kind is BATCH
 
     def on_part(self, objective: Objective, part: int) -> Objective:
         """An objective that counts only one part of the rows."""
@@ -48,6 +49,7 @@ class Carry(NamedTuple):
     round: Small
     parameters: Parameters  # the loss's leaves
     reference: Parameters  # the leaves that losses are reported under: they learn, but do not adapt
+    optimizer_state: OptimizerState
     geometry: Geometry
     trend: Small  # for pacing
     domain: Small | None
@@ -154,9 +156,19 @@ def begin(problem: Problem, start: Start, base: Array | None = None, round: Smal
     land = landscape(problem, zero_scores(problem) if base is None else base)
     scores, trend = land.scores(start.constant), xp.zeros((2, problem.plan.n_outputs), land.dtype)
     parameters = start.parameters
-    reading = Reading(scores, None, None)
     carry = Carry(
-        reading, None, None, round, parameters, parameters, start.geometry, trend, start.domain, start.jitter, None
+        reading=Reading(scores, None, None),
+        reported=None,
+        roles=None,
+        round=round,
+        parameters=parameters,
+        reference=parameters,
+        optimizer_state=problem.hooks.first_optimizer_state(parameters),
+        geometry=start.geometry,
+        trend=trend,
+        domain=start.domain,
+        jitter=start.jitter,
+        sizes=None,
     )
     objective = carry.applied_to(land.objective).replace(parameters=parameters)
     adapted = problem.hooks.adapted(objective, scores, np.int32(0), problem.plan.seed)

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxboost.compiler.jaxprs import bind, interpret
+from jaxboost.compiler.jaxprs import PLAIN_CALLS, bind, equations, interpret
 
 T = TypeVar("T")
 
@@ -23,6 +23,11 @@ _SHORT = 32  # the longest axis that is unrolled
 _REDUCTIONS = {"reduce_sum": jnp.add, "reduce_max": jnp.maximum, "reduce_min": jnp.minimum, "reduce_prod": jnp.multiply}
 _BROADCASTING = {"add", "add_any", "sub", "mul", "div", "max", "min", "pow", "select_n", "and", "or"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+def _minds_batching(closed: ClosedJaxpr) -> bool:
+    """Equinox's loops and checks keep some values the same in all rows, which only a `vmap` of the whole respects."""
+    return any(equation.primitive.name.startswith("unvmap") for equation in equations(closed))
 
 
 def _select(equation: JaxprEqn, *inputs: Any) -> list[Any]:
@@ -43,7 +48,8 @@ def _select(equation: JaxprEqn, *inputs: Any) -> list[Any]:
 def without_indexing(function: Callable[..., Array], *arguments: Any) -> Array:
     """Call `function`, with each lookup in a short array done by comparisons, whose gradient needs no scatter."""
     closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
-    return interpret(closed, jax.tree.leaves(arguments), _select, lambda value: value)[0]
+    inlined = () if _minds_batching(closed) else PLAIN_CALLS
+    return interpret(closed, jax.tree.leaves(arguments), _select, lambda value: value, inlined)[0]
 
 
 class _Value(NamedTuple):
@@ -91,6 +97,8 @@ def over_rows(function: Callable[[Array, Any], T], raw: Array, y: Any) -> T:
     arguments = raw, jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), y)
     one_row = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[:-1], values.dtype), arguments)
     closed, returned = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*one_row)
+    if _minds_batching(closed):
+        return jax.vmap(function, (1, 0), -1)(raw, y)
     results = interpret(closed, [_Value(values, True) for values in jax.tree.leaves(arguments)], _on_rows, _Value)
 
     def for_every_row(result: _Value) -> Array:

@@ -7,6 +7,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 T = TypeVar("T")
+J = TypeVar("J", bound=Jaxpr | ClosedJaxpr)
 
 PLAIN_CALLS = ("jit", "closed_call")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -59,3 +60,23 @@ def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
         for parameter in jax.tree.leaves(equation.params):
             if hasattr(parameter, "eqns"):
                 yield from equations(parameter)
+
+
+def replaced(jaxpr: J, is_old: Callable[[JaxprEqn], bool], new: Callable[[JaxprEqn], JaxprEqn]) -> J:
+    """A trace with some of its equations replaced, those inside calls, loops and branches included."""
+    if not any(map(is_old, equations(jaxpr))):
+        return jaxpr
+    if (inner := getattr(jaxpr, "jaxpr", jaxpr)) is not jaxpr:  # it is closed, in a JAX that has two classes
+        return jaxpr.replace(jaxpr=replaced(inner, is_old, new))
+
+    def within(parameter: Any) -> Any:
+        if type(parameter) is tuple:
+            return tuple(map(within, parameter))
+        return replaced(parameter, is_old, new) if hasattr(parameter, "eqns") else parameter
+
+    def changed(equation: JaxprEqn) -> JaxprEqn:
+        if is_old(equation):
+            return new(equation)
+        return equation.replace(params={name: within(parameter) for name, parameter in equation.params.items()})
+
+    return jaxpr.replace(eqns=list(map(changed, jaxpr.eqns)))

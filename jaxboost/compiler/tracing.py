@@ -19,7 +19,9 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import PyTreeDef
 
+from jaxboost.compiler.failures import without_raising
 from jaxboost.compiler.jaxprs import CUSTOM_RULES, equations, interpret
+from jaxboost.compiler.pytrees import is_key
 
 _JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 
@@ -47,7 +49,7 @@ def _describe(value: Any) -> Hashable:
     if hasattr(value, "eqns"):
         return _describe_jaxpr(getattr(value, "jaxpr", value)), _describe(getattr(value, "consts", ()))
     if isinstance(value, np.ndarray | Array):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             return str(value.dtype), _describe(jax.random.key_data(value))
         return value.shape, str(value.dtype), np.asarray(value).tobytes()
     if isinstance(value, dict):
@@ -111,11 +113,12 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     """Trace `function` for arguments shaped like `examples`."""
     shapes = jax.tree.map(lambda example: jax.ShapeDtypeStruct(example.shape, example.dtype), examples)
     closed, returned = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*shapes)
+    jaxpr = without_raising(closed.jaxpr)
     with jax.core.eval_context():
         # A NumPy array is copied: it may be edited later, and JAX remembers the precision that it first gave an array.
         constants = tuple(c if isinstance(c, Array) else jax.device_put(np.array(c)) for c in closed.consts)
         results = jax.tree.structure(returned)
-        description = _describe_jaxpr(closed.jaxpr), results
+        description = _describe_jaxpr(jaxpr), results
     key = _keys.setdefault(description, Key(description))
-    rules = object() if any(map(_has_users_rule, equations(closed))) else None
-    return Traced(constants, Code(closed.jaxpr, results, key, rules))
+    rules = object() if any(map(_has_users_rule, equations(jaxpr))) else None
+    return Traced(constants, Code(jaxpr, results, key, rules))

@@ -175,4 +175,4 @@ def summed(loss: Loss) -> Loss:
     """A plain function's values added up over a row's outputs."""
     if not isinstance(loss, FunctionLoss):
         return loss
-    return FunctionLoss(functools.wraps(loss.function)(lambda raw, y: jnp.sum(loss(raw, y))))
+    return FunctionLoss(functools.wraps(loss.function)(lambda raw, y, **key: jnp.sum(loss(raw, y, **key))))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxboost import losses
+from jaxboost.compiler.pytrees import Form, is_key, plain
 from jaxboost.loss import Loss, as_loss, loss_name, overrides, with_fields
 from jaxboost.prediction.detached_loss import DetachedLinkLoss, DetachedLoss
 
@@ -34,7 +35,7 @@ def describe_loss(loss: Loss) -> tuple[dict[str, Any], list[np.ndarray]]:
     if isinstance(loss, DetachedLoss):
         return dict(loss.saved), [np.asarray(loss.fields[name]) for name in loss.saved["leaves"]]
     # Only a field's shape is kept here; its numbers are in the leaves.
-    outline = vars(jax.tree.map(lambda _: 0.0, loss))
+    outline = vars(jax.tree.map(lambda leaf: leaf if is_key(leaf) else 0.0, loss))
     fields = {name: value.item() if isinstance(value, np.generic) else value for name, value in outline.items()}
     entry = {
         "name": loss_name(loss),
@@ -43,7 +44,7 @@ def describe_loss(loss: Loss) -> tuple[dict[str, Any], list[np.ndarray]]:
         "fields": {name: value for name, value in fields.items() if _is_plain(value)},
         "leaves": list(_leaves(loss)),
     }
-    return entry, [np.asarray(leaf) for leaf in _leaves(loss).values()]
+    return entry, [np.asarray(plain(leaf)) for leaf in _leaves(loss).values()]
 
 
 def restore_loss(entry: dict[str, Any], arrays: list[np.ndarray], given: Any) -> Loss:
@@ -66,4 +67,4 @@ def restore_loss(entry: dict[str, Any], arrays: list[np.ndarray], given: Any) ->
     loss = with_fields(loss, {name: _from_json(value) for name, value in entry["fields"].items()})
     if list(_leaves(loss)) != list(values):
         raise TypeError(f"{mismatch} has the values {list(_leaves(loss))} in place of its {list(values)}.")
-    return jax.tree.unflatten(jax.tree.structure(loss), list(values.values()))
+    return Form.of(loss).holding_concrete(arrays)

@@ -13,7 +13,9 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxboost import limits
 from jaxboost.compiler.batching import without_indexing
+from jaxboost.compiler.derivatives import value_and_gradient
 from jaxboost.compiler.programs import inlined
+from jaxboost.compiler.pytrees import Form, plain
 from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.dataset import Dataset, Rows, is_traced
 from jaxboost.kernels import Kernels
@@ -23,15 +25,18 @@ from jaxboost.loss import (
     Loss,
     LossLike,
     as_loss,
+    is_random,
+    key_argument,
     learned_mask,
     loss_name,
     loss_parameters,
     overrides,
 )
 from jaxboost.objective.hooks import Hooks
-from jaxboost.objective.kinds import BATCH, GROUP, ROW
+from jaxboost.objective.kinds import BATCH, GROUP, ROW, Seeded, targets_of
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Objective, Parameters
+from jaxboost.objective.trained import Training, trace_training, trained_mask
 
 
 @contextlib.contextmanager
@@ -67,8 +72,14 @@ def _seen_by_loss(raw: Array) -> Array:
     return raw[..., 0] if raw.shape[-1] == 1 else raw
 
 
+def _called(loss: Loss, method: str, raw: Array, y: Any, *rest: Any) -> Any:
+    """A group or a batch takes the key of its first row."""
+    key = key_argument(loss, lambda: jax.random.key(y.seeds.ravel()[0]), method)
+    return getattr(loss, method)(_seen_by_loss(raw), y.y if isinstance(y, Seeded) else y, *rest, **key)
+
+
 def _one_number(loss: Loss, raw: Array, *rest: Any) -> Array:
-    value = loss(_seen_by_loss(raw), *rest)
+    value = _called(loss, "__call__", raw, *rest)
     if not isinstance(value, Array) or value.size != 1:
         found = f"shape {value.shape}" if hasattr(value, "shape") else repr(value)
         raise ValueError(
@@ -80,21 +91,10 @@ def _one_number(loss: Loss, raw: Array, *rest: Any) -> Array:
 
 
 def _curvature(loss: Loss, raw: Array, *rest: Any) -> Array:
-    given = jnp.asarray(loss.curvature(_seen_by_loss(raw), *rest), raw.dtype)
+    given = jnp.asarray(_called(loss, "curvature", raw, *rest), raw.dtype)
     if raw.ndim == 1 and given.shape == raw.shape * 2:
         return given
     return jnp.broadcast_to(given, _seen_by_loss(raw).shape).reshape(raw.shape)
-
-
-def _value_and_gradient(function: Callable[[Array], Array], point: Array) -> tuple[Array, Array]:
-    """By reverse mode, or by forward mode for code that has only that, as a `while_loop` does."""
-    try:
-        return jax.value_and_grad(function)(point)
-    except ValueError as error:
-        if "Reverse-mode differentiation does not work" not in str(error):
-            raise
-    gradient, value = jax.jacfwd(lambda point: (function(point),) * 2, has_aux=True)(point)
-    return value, gradient
 
 
 class _Binding:
@@ -102,16 +102,13 @@ class _Binding:
 
     def __init__(self, loss: Loss, rows: Rows, n_outputs: int) -> None:
         self.loss, self.rows, self.n_outputs = loss, rows, n_outputs
-        self.parameters = loss_parameters(loss, rows.weight.dtype)
+        self.parameters, self.form = loss_parameters(loss, rows.weight.dtype), Form.of(loss)
         self.kind = GROUP if isinstance(loss, GroupLoss) else BATCH if isinstance(loss, BatchLoss) else ROW
         if self.kind is GROUP and not rows.members:
             raise ValueError(f"{loss_name(loss)} is a GroupLoss, so it needs group=, a group label for each row.")
 
-    def _holding(self, parameters: Parameters) -> Loss:
-        return jax.tree.unflatten(jax.tree.structure(self.loss), parameters)
-
     def value(self, parameters: Parameters, raw: Array, *rest: Any) -> Array:
-        one_number = functools.partial(_one_number, self._holding(parameters))
+        one_number = functools.partial(_one_number, self.form.holding(parameters))
         if self.kind is ROW and self.n_outputs > 1:
             return without_indexing(one_number, raw, *rest)
         return one_number(raw, *rest)
@@ -120,10 +117,10 @@ class _Binding:
         return self.value(*arguments), None
 
     def slopes(self, parameters: Parameters, raw: Array, *rest: Any) -> tuple[Array, Array]:
-        return _value_and_gradient(lambda raw: self.value(parameters, raw, *rest), raw)
+        return value_and_gradient(lambda raw: self.value(parameters, raw, *rest), raw)
 
     def curvature(self, parameters: Parameters, *arguments: Any) -> Array:
-        return _curvature(self._holding(parameters), *arguments)
+        return _curvature(self.form.holding(parameters), *arguments)
 
     def hessian_product(self, parameters: Parameters, raw: Array, *rest: Any) -> Array:
         *rest_of_unit, direction = rest
@@ -136,7 +133,7 @@ class _Binding:
         def value(vector: Array) -> Array:
             return self.value(with_vector(parameters, learned, vector), *arguments)
 
-        return _value_and_gradient(value, as_vector(parameters, learned))
+        return value_and_gradient(value, as_vector(parameters, learned))
 
     def traced(self, function: Callable[..., Any], *, with_direction: bool = False) -> Traced:
         dtype = self.rows.weight.dtype
@@ -144,7 +141,8 @@ class _Binding:
         def unit(*leading: int, third: Any = None) -> tuple[Any, ...]:
             raw = ShapeDtypeStruct((*leading, self.n_outputs), dtype)
             rest = () if third is None else (ShapeDtypeStruct(leading, third),)
-            return raw, _like(self.rows.y, *leading), *rest, *[raw] * with_direction
+            y = Seeded(self.rows.y, jnp.zeros(0, np.uint32)) if is_random(self.loss) else self.rows.y
+            return raw, _like(y, *leading), *rest, *[raw] * with_direction
 
         def over_sizes(parameters: Parameters, sizes: list[tuple[Any, ...]]) -> Any:
             results = [jax.vmap(functools.partial(function, parameters))(*groups) for groups in sizes]
@@ -185,10 +183,18 @@ def bind(loss: Loss, rows: Rows, n_outputs: int, kernels: Kernels, *, hessian: b
         slopes = binding.traced(binding.slopes)
         curvature = binding.traced(binding.curvature) if gives_curvature else None
         needs_product = hessian and not gives_curvature
-        product = binding.traced(binding.hessian_product, with_direction=True) if needs_product else None
+        product = _second_derivative(binding) if needs_product else None
         learned = binding.traced(binding.learned_slopes) if any(learned_mask(loss)) else None
     _require_weights_count(binding, slopes)
-    return Objective(slopes, curvature, product, learned, binding.parameters, kernels, binding.kind)
+    return Objective(slopes, curvature, product, learned, binding.parameters, kernels, binding.kind, is_random(loss))
+
+
+def _second_derivative(binding: _Binding) -> Traced | None:
+    """None for a loss that has only a first derivative, which the solver then takes differences of."""
+    try:
+        return binding.traced(binding.hessian_product, with_direction=True)
+    except Exception:  # each library refuses in its own way, and the first derivative has been traced
+        return None
 
 
 def bind_metric(metric: Loss, rows: Rows, n_outputs: int, kernels: Kernels) -> Objective:
@@ -197,7 +203,7 @@ def bind_metric(metric: Loss, rows: Rows, n_outputs: int, kernels: Kernels) -> O
     with _explained(metric, n_outputs):
         values = binding.traced(binding.metric)
     _require_weights_count(binding, values)
-    return Objective(values, None, None, None, binding.parameters, kernels, binding.kind)
+    return Objective(values, None, None, None, binding.parameters, kernels, binding.kind, is_random(metric))
 
 
 def _require_weights_count(binding: _Binding, traced: Traced) -> None:
@@ -209,30 +215,30 @@ def _require_weights_count(binding: _Binding, traced: Traced) -> None:
 
 
 def bind_hooks(loss: Loss, data: Dataset, n_outputs: int) -> Hooks:
-    """Trace `adapt` and `start`, if the loss has them."""
+    """Trace `adapt`, `start` and the fields' optimizers, if the loss has them."""
     rows = data.rows
     dtype, n_rows = rows.weight.dtype, len(rows.weight)
-    parameters, structure = loss_parameters(loss, dtype), jax.tree.structure(loss)
+    parameters, form = loss_parameters(loss, dtype), Form.of(loss)
 
     def adapt(seen: slice, parameters: Any, raw: Array, y: Any, round: Array, seed: Array, weight: Array) -> Any:
-        current = jax.tree.unflatten(structure, parameters)
+        current = form.holding(parameters)
         asked = inspect.signature(current.adapt).parameters
         extras = {"round": round} if "round" in asked else {}
         if "key" in asked:
             extras["key"] = jax.random.key(seed)
         raw, y, weight = jax.tree.map(lambda values: values[seen], (_seen_by_loss(raw.T), y, weight))
         adapted = current.adapt(raw, y, weight, **extras)
-        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(adapted)]
-        kept_form: Any = jax.tree.structure(adapted)
-        if kept_form != structure or shapes != [old.shape for old in parameters]:
+        leaves = list(map(plain, jax.tree.leaves(adapted)))
+        structure: Any = jax.tree.structure(adapted)
+        if structure != form.structure or list(map(jnp.shape, leaves)) != [old.shape for old in parameters]:
             raise ValueError(
                 f"{loss_name(loss)}.adapt must return self.replace(...), changing only numeric fields and not "
                 f"their shapes, but returned {adapted!r}."
             )
-        return tuple(jnp.asarray(new, old.dtype) for new, old in zip(jax.tree.leaves(adapted), parameters, strict=True))
+        return tuple(jnp.asarray(new, old.dtype) for new, old in zip(leaves, parameters, strict=True))
 
     def start(seen: slice, parameters: Any, y: Any, weight: Array) -> Array:
-        score = jax.tree.unflatten(structure, parameters).start(*jax.tree.map(lambda values: values[seen], (y, weight)))
+        score = form.holding(parameters).start(*jax.tree.map(lambda values: values[seen], (y, weight)))
         return jnp.broadcast_to(jnp.asarray(score, dtype), (n_outputs,))
 
     def traced(hook: Callable[..., Any], *examples: Any) -> Traced | None:
@@ -248,4 +254,11 @@ def bind_hooks(loss: Loss, data: Dataset, n_outputs: int) -> Hooks:
     counters = ShapeDtypeStruct((), jnp.int32), ShapeDtypeStruct((), jnp.uint32)
     with _explained(loss, n_outputs):
         adapting = traced(adapt, raw, rows.y, *counters, rows.weight)
-        return Hooks(adapting, traced(start, rows.y, rows.weight), learned_mask(loss))
+        training = _training(_Binding(loss, rows, n_outputs), raw) if any(trained_mask(loss)) else None
+        return Hooks(adapting, traced(start, rows.y, rows.weight), training, learned_mask(loss), trained_mask(loss))
+
+
+def _training(binding: _Binding, scores: ShapeDtypeStruct) -> Training:
+    targets = targets_of(binding.rows, jnp.uint32(0) if is_random(binding.loss) else None)
+    values = binding.traced(binding.metric)
+    return trace_training(binding.form, binding.parameters, values, binding.kind, scores, targets)

@@ -229,8 +229,12 @@ def measured_curvature(site: Site, whole: bool) -> Curvature:
 
 
 def exact_curvature(site: Site, whole: bool) -> Curvature:
-    """The second derivative. An output in which many rows have a slope but no curvature gets unit curvature."""
-    sizes = xp.ones_like(site.geometry.radius)
+    """The second derivative, or a short difference of gradients if the loss has none.
+
+    An output in which many rows have a slope but no curvature gets unit curvature.
+    """
+    radius = site.geometry.radius
+    sizes = power_of_two(radius * _NUDGE) if site.objective.hessian_product is None else xp.ones_like(radius)
     return _curvature(site, sizes, apart=1 < len(sizes) <= MOST_MIXED_OUTPUTS, blend=False, whole=whole)
 
 

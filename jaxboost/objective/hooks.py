@@ -12,6 +12,7 @@ from jaxboost.kernels.hashing import hash_bits
 from jaxboost.objective.kinds import Targets
 from jaxboost.objective.learned import Mask
 from jaxboost.objective.seam import Objective, Parameters
+from jaxboost.objective.trained import OptimizerState, Training
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +22,13 @@ class Hooks:
 
     adapt: Traced | None  # (parameters, scores, y, round, key, weight) -> parameters
     start: Traced | None  # (parameters, y, weight) -> (K,)
-    learned: Mask = field(metadata={"static": True})
+    training: Training | None
+    learned: Mask = field(metadata={"static": True})  # by Newton's method
+    trained: Mask = field(metadata={"static": True})  # by an optimizer
+
+    @property
+    def change_parameters(self) -> bool:
+        return self.adapt is not None or self.training is not None or any(self.learned)
 
     def adapted(self, objective: Objective, scores: Array, round: Small, seed: Small) -> Objective:
         """The objective after its loss has adapted to these scores."""
@@ -33,6 +40,20 @@ class Hooks:
     def with_learned(self, old: Parameters, new: Parameters) -> Parameters:
         """The `old` parameters, but for the learned ones."""
         return tuple(b if learned else a for a, b, learned in zip(old, new, self.learned, strict=True))
+
+    def first_optimizer_state(self, parameters: Parameters) -> OptimizerState:
+        return () if self.training is None else apply_traced(Traced.__call__, self.training.first_state, parameters)
+
+    def train(self, objective: Objective, scores: Array, state: OptimizerState) -> tuple[Parameters, OptimizerState]:
+        """One round of the optimizers. Gives the values for `with_trained`, and their next state."""
+        assert self.training is not None
+        arguments = objective.parameters, state, objective.linked(scores), objective.targets._replace(jitter=None)
+        return apply_traced(Traced.__call__, self.training.round, *arguments)
+
+    def with_trained(self, old: Parameters, values: Parameters) -> Parameters:
+        """The `old` parameters, but for the trained ones."""
+        new = iter(values)
+        return tuple(next(new) if trained else each for each, trained in zip(old, self.trained, strict=True))
 
     def own_start(self, objective: Objective) -> Small | None:
         """The loss's own start, (K,), if it has one that applies."""

@@ -15,7 +15,7 @@ from jaxboost.compiler.batching import over_rows
 from jaxboost.compiler.tracing import Traced
 from jaxboost.data.rows import Rows
 from jaxboost.kernels import Kernels
-from jaxboost.kernels.hashing import hash_uniform
+from jaxboost.kernels.hashing import hash_bits, hash_uniform
 
 
 class Targets(NamedTuple):
@@ -25,13 +25,26 @@ class Targets(NamedTuple):
     weight: Array  # (rows,)
     offset: Array | None  # (K or 1, rows)
     members: tuple[Array, ...]  # as in `Rows`
-    jitter: (
-        Array | None
-    )  # how far to scatter scores that are all equal, for a loss such as a correlation that has no value there
+    # How far to scatter scores that are all equal, for a loss such as a correlation that has no value there.
+    jitter: Array | None
+    seed: Array | None  # for a random loss
 
 
-def targets_of(rows: Rows) -> Targets:
-    return Targets(rows.y, rows.weight, rows.offset, rows.members, None)
+class Seeded(NamedTuple):
+    """What the trace of a random loss takes in place of `y`."""
+
+    y: Any
+    seeds: Array  # (rows,) uint32
+
+
+def targets_of(rows: Rows, seed: Array | None = None) -> Targets:
+    return Targets(rows.y, rows.weight, rows.offset, rows.members, None, seed)
+
+
+def _y(targets: Targets) -> Any:
+    if targets.seed is None:
+        return targets.y
+    return Seeded(targets.y, hash_bits(targets.seed, jnp.arange(len(targets.weight), dtype=jnp.int32)))
 
 
 class Kind:
@@ -96,7 +109,7 @@ def _jittered(raw: Array, counted: Array, jitter: Array | None) -> Array:
 
 class _Row(Kind):
     def _apply(self, function: Callable[..., Any], raw: Array, targets: Targets, *by_row: Array) -> tuple[Any, Any]:
-        return over_rows(lambda raw, rest: function(raw, *rest), raw, (targets.y, *(each.T for each in by_row)))
+        return over_rows(lambda raw, rest: function(raw, *rest), raw, (_y(targets), *(each.T for each in by_row)))
 
     def learned_slopes(
         self, traced: Traced, parameters: Any, scores: Array, targets: Targets, kernels: Kernels
@@ -113,7 +126,7 @@ class _Group(Kind):
         for members in targets.members:
             rows = jnp.where(members < 0, members[:, :1], members)
             mask = (members >= 0) & (targets.weight[rows] > 0)
-            y = jax.tree.map(lambda values, rows=rows: values[rows], targets.y)
+            y = jax.tree.map(lambda values, rows=rows: values[rows], _y(targets))
             sizes.append((_jittered(raw.T[rows], mask, targets.jitter), y, mask, *(each.T[rows] for each in by_row)))
         return sizes
 
@@ -159,7 +172,7 @@ class _Batch(Kind):
         return jnp.where(targets.weight > 0, targets.weight.sum(), 0)
 
     def _arguments(self, raw: Array, targets: Targets) -> tuple[Any, ...]:
-        return _jittered(raw.T, targets.weight > 0, targets.jitter), targets.y, targets.weight
+        return _jittered(raw.T, targets.weight > 0, targets.jitter), _y(targets), targets.weight
 
     def _apply(self, function: Callable[..., Any], raw: Array, targets: Targets, *by_row: Array) -> tuple[Any, Any]:
         value, array = function(*self._arguments(raw, targets), *(each.T for each in by_row))

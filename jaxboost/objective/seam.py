@@ -16,8 +16,9 @@ from jax import Array
 
 from jaxboost.compiler.programs import Small, apply_traced, held_fixed, piece, xp
 from jaxboost.compiler.tracing import Traced
+from jaxboost.data.rows import Rows
 from jaxboost.kernels import Kernels
-from jaxboost.objective.kinds import BATCH, ROW, Kind, Targets
+from jaxboost.objective.kinds import BATCH, ROW, Kind, Targets, targets_of
 from jaxboost.trees.domain import into_domain
 
 Parameters = tuple[Array, ...]  # a loss's leaves
@@ -46,12 +47,13 @@ class Objective:
 
     slopes: Traced  # gives the value and the gradient; for a metric, the value alone
     own_curvature: Traced | None
-    hessian_product: Traced | None  # only for a solver that asks for it
+    hessian_product: Traced | None  # only for a solver that asks for it, and a loss that has a second derivative
     learned_slopes: Traced | None  # gives the value and its gradient by the learned parameters
     parameters: Parameters
     kernels: Kernels
     kind: Kind = field(metadata={"static": True})
-    targets: Targets = field(default=None)  # type: ignore[assignment]  # set by `Setup.on`
+    is_random: bool = field(metadata={"static": True})
+    targets: Targets = field(default=None)  # type: ignore[assignment]  # set by `on`
     domain: Array | None = None  # see `into_domain`
 
     @property
@@ -73,6 +75,14 @@ class Objective:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def on(self, rows: Rows, seed: Small = np.uint32(0)) -> Self:  # noqa: B008
+        """The loss on these rows."""
+        return self.replace(targets=targets_of(rows)).seeded(seed)
+
+    def seeded(self, seed: Small) -> Self:
+        """The loss with other random keys, if it takes any."""
+        return self.replace(targets=self.targets._replace(seed=seed)) if self.is_random else self
 
     def weighted(self, weight: Array) -> Self:
         """The loss under other weights."""

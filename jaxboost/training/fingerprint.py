@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxboost.boosting.setup import Setup
+from jaxboost.compiler.pytrees import plain
 from jaxboost.compiler.tracing import Traced
 from jaxboost.data.dataset import Dataset
 from jaxboost.kernels import Kernels
@@ -46,8 +47,7 @@ def _digest(value: Any) -> str:
 def _pieces(value: Any, callers: tuple[Any, ...]) -> Iterator[Any]:
     """Text and buffers that describe `value`, with nothing that changes from one process to the next."""
     if isinstance(value, np.ndarray | jax.Array):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            value = jax.random.key_data(value)
+        value = plain(value)
         array = own_share(value) if isinstance(value, jax.Array) else value
         yield f"{array.dtype}{array.shape}"
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -1,7 +1,6 @@
 """The host's loop around compiled rounds."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Sequence
 
@@ -33,6 +32,8 @@ def train(
     def follow(records: Sequence[Record]) -> dict[str, np.ndarray]:
         if stopping is not None:
             stopping.follow(_mean_history(lead.setup, [each.steady for each in records], with_held_out)[watched])
+        for run in runs:
+            run.keep_fields(stopping.best_rounds if stopping else None)
         return _mean_history(lead.setup, [each.losses for each in records], with_held_out)
 
     def finished() -> bool:
@@ -52,8 +53,7 @@ def train(
             with processes.together():
                 if processes.rank == 0:
                     bar.show(lead.n_rounds, latest)
-                model_so_far = functools.partial(lead.model, lead.n_rounds)
-                stop = wants_stop(callbacks, Progress(lead.n_rounds, latest, model_so_far))
+                stop = wants_stop(callbacks, Progress(lead.n_rounds, latest, lead.model_for_later()))
             # Clocks and callbacks differ from process to process, yet all must do the same next.
             wishes, stops, dues = zip(
                 *processes.share((at_once, stop, bool(checkpoint and checkpoint.due))), strict=True

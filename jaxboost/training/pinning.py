@@ -48,5 +48,5 @@ def pinned_fields(runs: Sequence[Run], n_rounds: int) -> np.ndarray | None:
     total, squares = np.sum([np.asarray(drive(_rises, run.problem, run.carry)) for run in runs], 0).T
     differs = np.zeros(len(lone), bool)
     differs[lone] = total > _SIGNIFICANT * np.sqrt(squares)
-    validated = np.mean([np.asarray(run.record.validated)[n_rounds - 1] for run in runs], 0)
+    validated = np.mean([np.asarray(run.fields[n_rounds].validated) for run in runs], 0)
     return np.where(differs, validated, np.nan).astype(validated.dtype)

@@ -19,7 +19,7 @@ from jaxboost.kernels.interface import Structure
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.objective.directions import along, moves
-from jaxboost.objective.solvers.optimizer import minimise
+from jaxboost.objective.optimizers import minimise
 from jaxboost.training.continuing import class_codes, continued_config
 from jaxboost.training.fit import default_loss
 from jaxboost.training.origin import Origin
@@ -130,9 +130,14 @@ def _refit(problem: Problem, carry: Carry, ensemble: _Ensemble) -> tuple[Array, 
         shift = moves(last_directions, point[-1, :, :1] * unit[:, None])[:, 0] * max(n_rounds, 1) ** 0.5
         return point[:-1] * unit[:, None], shift
 
-    def rise(point: Array) -> Array:
+    def scores_at(point: Array) -> Array:
         values, shift = changes(point)
-        return kernels.row_sums(objective.values(here.scores + summed(values) + shift[:, None]) - here.values) / scale
+        return here.scores + summed(values) + shift[:, None]
+
+    def rise(point: Array) -> tuple[Array, Array]:
+        scores, pull_back = jax.vjp(scores_at, point)
+        there = objective.read(scores)
+        return kernels.row_sums(there.values - here.values) / scale, pull_back(there.gradient / scale)[0]
 
     origin = jnp.zeros((n_rounds + 1, *ensemble.values.shape[1:]), here.scores.dtype)
     values, shift = changes(minimise(rise, origin, ensemble.optimizer, ensemble.steps))

@@ -1,6 +1,9 @@
 """One sequence of rounds, a few at a time, with everything that it has produced kept on the host."""
 
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +24,8 @@ from jaxboost.parallel.placement import from_own_share, own_share
 from jaxboost.training.origin import Origin
 from jaxboost.trees.forest import Forest
 
+T = TypeVar("T")
+
 MOST_ROUNDS_AT_ONCE = 32
 # Rows times outputs. From here, what one fused program saves in about a hundred rounds pays for compiling it.
 _MANY_SCORES = 2**19
@@ -32,23 +37,27 @@ class Record(NamedTuple):
     losses: np.ndarray  # (1 + metrics, parts)
     steady: np.ndarray  # the same in float64, with the loss summed from its changes: what early stopping follows
     paces: np.ndarray | None
-    parameters: Parameters  # the loss's leaves, where it adapts or learns
-    validated: np.ndarray | None  # the learned ones, as the reported losses used them
+
+
+class Fields(NamedTuple):
+    """The fields of a loss that adapts or learns, after one round."""
+
+    parameters: Parameters
+    validated: Small | None  # the learned ones, as the reported losses used them
 
 
 class _Entry(NamedTuple):
     report: Report
-    parameters: Parameters
-    validated: Small | None
+    fields: Fields | None
 
 
 def _one_round(problem: Problem, carry: Carry) -> tuple[Carry, _Entry]:
     carry, report = boost_round(problem, carry)
     hooks = problem.hooks
-    parameters = fetched(carry.parameters) if hooks.adapt is not None or any(hooks.learned) else ()
-    return carry, _Entry(
-        report, parameters, as_vector(fetched(carry.reference), hooks.learned) if any(hooks.learned) else None
-    )
+    if not hooks.change_parameters:
+        return carry, _Entry(report, None)
+    validated = as_vector(fetched(carry.reference), hooks.learned) if any(hooks.learned) else None
+    return carry, _Entry(report, Fields(fetched(carry.parameters), validated))
 
 
 def _rounds_from_host(problem: Problem, carry: Carry, count: int) -> tuple[Carry, _Entry]:
@@ -101,6 +110,7 @@ class Run:
             self._start = jax.tree.map(np.array, origin.start)
         self._forests: list[Forest] = []
         self._records: list[Record] = []
+        self.fields: dict[int, Fields] = {}  # by the number of rounds
         self.n_rounds = 0
 
     def advance(self, count: int) -> Record:
@@ -113,9 +123,15 @@ class Run:
         if not log.report.healthy.all():
             raise explain_failure(self.problem, self.carry, self.data)
         self._forests.append(forest_of(log.report, self._start.constant, self._start.domain).trimmed())
-        self._records.append(Record(log.report.losses, self._steady(log.report), log.report.pace, *log[1:]))
+        self._records.append(Record(log.report.losses, self._steady(log.report), log.report.pace))
+        for index in range(0 if log.fields is None else count):
+            self.fields[self.n_rounds + index + 1] = jax.tree.map(operator.itemgetter(index), log.fields)
         self.n_rounds += count
         return self._records[-1]
+
+    def keep_fields(self, best_rounds: int | None) -> None:
+        """Forget the fields of all rounds but the last and the best, since they may be a whole network."""
+        self.fields = {n: fields for n, fields in self.fields.items() if n in (best_rounds, self.n_rounds)}
 
     def _advance_inlined(self, count: int) -> _Entry:
         arguments = self.problem, self.carry, np.int32(count)
@@ -138,7 +154,7 @@ class Run:
         """That of all the rounds so far."""
         if not self._records:
             empty = np.zeros((0, 1 + len(self.problem.metrics), self.problem.plan.n_parts), self.data.layout.dtype)
-            return Record(empty, empty, None, (), None)
+            return Record(empty, empty, None)
         self._records = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._records)]
         return self._records[0]
 
@@ -152,17 +168,23 @@ class Run:
 
     def model(self, n_rounds: int | None = None, pinned: np.ndarray | None = None) -> Model:
         """The model after `n_rounds` of this run's rounds, or all of them, with any `pinned` learned values."""
-        record, earlier = jax.tree.map(lambda values: values[:n_rounds], self.record), self.origin.earlier
-        parameters = self._start.parameters
-        if len(record.losses) and record.parameters:
-            parameters = tuple(values[-1] for values in record.parameters)
+        n_rounds = self.n_rounds if n_rounds is None else n_rounds
+        return self._model(n_rounds, self._parameters(n_rounds), pinned)
+
+    def model_for_later(self) -> Callable[[], Model]:
+        """A function that gives the model as it is now."""
+        return functools.partial(self._model, self.n_rounds, self._parameters(self.n_rounds), None)
+
+    def _parameters(self, n_rounds: int) -> Parameters:
+        return self.fields[n_rounds].parameters if self.fields and n_rounds else self._start.parameters
+
+    def _model(self, n_rounds: int, parameters: Parameters, pinned: np.ndarray | None) -> Model:
+        earlier, learned = self.origin.earlier, self.problem.hooks.learned
         if pinned is not None:
             with from_host():
-                vector = as_vector(parameters, self.problem.hooks.learned)
-                parameters = with_vector(
-                    parameters, self.problem.hooks.learned, np.where(np.isnan(pinned), vector, pinned)
-                )
-        model = self.setup.model(self.forest.rounds(slice(n_rounds)), parameters, record.losses)
+                vector = np.where(np.isnan(pinned), as_vector(parameters, learned), pinned)
+            parameters = with_vector(parameters, learned, vector)
+        model = self.setup.model(self.forest.rounds(slice(n_rounds)), parameters, self.record.losses[:n_rounds])
         return joined([model]) if earlier is None else joined([earlier, model]).replace(bounds=earlier.bounds)
 
     def state(self) -> dict[str, np.ndarray]:
@@ -175,22 +197,23 @@ class Run:
             "directions": forest.directions,
             "weight": forest.weight,
         }
-        named = jax.tree.leaves_with_path({"carry": carry, "record": self.record, "forest": rounds})
+        fields = {"fields": self.fields, "rounds of fields": np.array(list(self.fields), int)}
+        named = jax.tree.leaves_with_path({"carry": carry, "record": self.record, "forest": rounds} | fields)
         return {_name(path): np.asarray(values) for path, values in named}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         """Take up the `state` of a run that began as this one did."""
 
-        def saved(name: str, like: object) -> object:
+        def saved(name: str, like: T) -> T:
             return jax.tree.map_with_path(lambda path, _: state[_name(path)], {name: like})[name]
 
         try:
             self.carry = jax.tree.map(_placed_like, self.carry, saved("carry", self.carry))
-            parameters = self._start.parameters if "record/parameters/0" in state else ()
-            optional = {name: state.get(f"record/{name}") for name in ("paces", "validated")}
-            self._records = [saved("record", Record(0, 0, parameters=parameters, **optional))]  # type: ignore[arg-type,list-item]
+            self._records = [Record(state["record/losses"], state["record/steady"], state.get("record/paces"))]
+            like = Fields(self._start.parameters, 0 if any(self.problem.hooks.learned) else None)
+            self.fields = saved("fields", dict.fromkeys(state["rounds of fields"].tolist(), like))
             rounds = {name: state.get(f"forest/{name}") for name in ("values", "directions", "weight")}
-            trees = saved("forest", {"trees": self.forest.trees})["trees"]  # type: ignore[index]
+            trees = saved("forest", {"trees": self.forest.trees})["trees"]
         except KeyError:
             raise ValueError("The checkpoint is from another version of jaxboost. Delete it to start afresh.") from None
         self._forests = [self.forest.replace(trees=trees, **rounds)]

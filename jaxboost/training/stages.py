@@ -80,7 +80,7 @@ class Stages:
         most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
         if self.schedule.free_rate:
             paces = np.outer(defaults.PILOT_PACES, np.ones(self.setup.n_outputs))
-            pacing = Pacing.listed(paces, self.origin.first_round, steered=self.setup.n_outputs > 1)
+            pacing = Pacing.listed(paces, self.origin.first_round, steered=self.setup.needs_pacing)
             self._change_rate(defaults.PILOT_HASTE, pacing)
             most_rounds, patience = len(defaults.PILOT_PACES), -(-patience // defaults.PILOT_HASTE)
         if checkpoint is not None and checkpoint.choice is not None:
@@ -125,6 +125,8 @@ class Stages:
     def _slowed(self, pilot: Choice) -> Choice:
         """Go about as far as the pilot did, in smaller steps. Its paces and curves are stretched to match."""
         steps, curves = defaults.final_steps(pilot.n_rounds), dict(pilot.curves)
+        if self.setup.hooks.training is not None:  # a field's optimizer must take as many steps as it did in the pilot
+            steps = defaults.PILOT_PACES[: pilot.n_rounds]
         # How many of the pilot's rounds went as far as the final ones have, after each of those.
         reached = np.interp(
             steps.cumsum(), [0, *defaults.PILOT_PACES.cumsum()], np.arange(len(defaults.PILOT_PACES) + 1)

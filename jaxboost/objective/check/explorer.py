@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxboost import kernels
 from jaxboost.compiler.programs import fetched
+from jaxboost.compiler.pytrees import Form
 from jaxboost.data.dataset import Dataset
 from jaxboost.loss import Loss
 from jaxboost.objective.binding import bind, bind_hooks
-from jaxboost.objective.kinds import targets_of
 from jaxboost.objective.seam import Reading
 from jaxboost.objective.start.find import Start, find_start
 from jaxboost.objective.start.landscape import Landscape
@@ -24,15 +24,13 @@ class Explorer:
     def __init__(self, loss: Loss, data: Dataset, n_outputs: int) -> None:
         self.loss, self.data, self.n_outputs = loss, data, n_outputs
         chosen = kernels.select("xla", data.layout.platform)
-        self.objective = bind(loss, data.rows, n_outputs, chosen).replace(targets=targets_of(data.rows))
+        self.objective = bind(loss, data.rows, n_outputs, chosen).on(data.rows)
         self.hooks = bind_hooks(loss, data, n_outputs)
         self.y = jax.tree.map(lambda values: np.asarray(values)[: data.n_rows], data.rows.y)
 
     def on(self, data: Dataset) -> "Explorer":
         """The loss, with its present values, on the same rows in another form."""
-        other = Explorer(
-            jax.tree.unflatten(jax.tree.structure(self.loss), fetched(self.objective.parameters)), data, self.n_outputs
-        )
+        other = Explorer(Form.of(self.loss).holding(fetched(self.objective.parameters)), data, self.n_outputs)
         jitter = jax.tree.map(data.layout.dtype.type, self.objective.targets.jitter)
         other.objective = other.objective.replace(targets=other.objective.targets._replace(jitter=jitter))
         return other

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.lax import GatherScatterMode
 
 from jaxboost.compiler.jaxprs import interpret
+from jaxboost.compiler.pytrees import Form, is_key
 from jaxboost.data.dataset import Rows
-from jaxboost.loss import BatchLoss, GroupLoss, Loss, loss_name, loss_parameters
+from jaxboost.loss import BatchLoss, GroupLoss, Loss, key_argument, loss_name, loss_parameters
 
 _FLAT = {"stop_gradient", "sign", "round", "floor", "ceil"}
 # What JAX does to an index on its way to being used.
@@ -57,8 +58,11 @@ def read_trace(loss: Loss, rows: Rows, n_outputs: int) -> list[Finding]:
     raw = ShapeDtypeStruct((*leading, n_outputs) if n_outputs > 1 else leading, dtype)
     y = jax.tree.map(lambda values: ShapeDtypeStruct((*leading, *values.shape[1:]), values.dtype), rows.y)
     rest = [ShapeDtypeStruct(leading, bool if grouped else dtype)] if leading else []
-    traced_loss = jax.tree.unflatten(jax.tree.structure(loss), loss_parameters(loss, dtype))
-    closed = jax.make_jaxpr(lambda raw, y, rest, loss: loss(raw, y, *rest))(raw, y, rest, traced_loss)
+
+    def value(raw: Array, y: Any, rest: list[Array], parameters: tuple[Array, ...]) -> Array:
+        return Form.of(loss).holding(parameters)(raw, y, *rest, **key_argument(loss, lambda: jax.random.key(0)))
+
+    closed = jax.make_jaxpr(value)(raw, y, rest, loss_parameters(loss, dtype))
 
     targets = [_greatest(values) if not leading else _Known() for values in jax.tree.leaves(rows.y)]
     inputs = [_Known(frozenset(range(n_outputs)), n_outputs > 1), *targets]
@@ -104,8 +108,7 @@ def _follow(closed: ClosedJaxpr, inputs: list[_Known], findings: list[Finding], 
     """What is known of a trace's results, given what is known of its inputs."""
 
     def constant(value: Any) -> _Known:
-        is_key = jax.dtypes.issubdtype(jnp.result_type(value), jax.dtypes.prng_key)
-        readable = not is_key and not isinstance(value, jax.core.Tracer) and np.size(value) <= n_outputs
+        readable = not is_key(value) and not isinstance(value, jax.core.Tracer) and np.size(value) <= n_outputs
         return _Known(value=np.asarray(value)) if readable else _Known()
 
     def apply(equation: JaxprEqn, *arguments: _Known) -> list[_Known]:

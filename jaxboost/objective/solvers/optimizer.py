@@ -1,8 +1,6 @@
 """Any optax optimizer as a leaf solver."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,27 +8,11 @@ from jax import Array
 
 from jaxboost.compiler.programs import Small, fetched, held_fixed, run
 from jaxboost.objective.curvature import exact_curvature
+from jaxboost.objective.optimizers import Optimizer, minimise
 from jaxboost.objective.search import ratio
 from jaxboost.objective.solvers.interface import Solver
 from jaxboost.objective.solvers.leaves import Leaves
 from jaxboost.objective.solvers.shared_step import scaled_to_fit
-
-
-def minimise(function: Callable[[Array], Array], point: Array, optimizer: Any, steps: int) -> Array:
-    """The best point that `optimizer` visits in `steps` steps."""
-    import optax
-
-    optimizer = optax.with_extra_args_support(optimizer)
-
-    def advance(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
-        point, state, best, least = carry
-        value, gradient = jax.value_and_grad(function)(point)
-        best, least = jnp.where(value < least, point, best), jnp.where(value < least, value, least)
-        updates, state = optimizer.update(gradient, state, point, value=value, grad=gradient, value_fn=function)
-        return (optax.apply_updates(point, updates), state, best, least), None
-
-    start = point, optimizer.init(point), point, jnp.array(jnp.inf, point.dtype)
-    return jax.lax.scan(advance, start, length=steps + 1)[0][2]
 
 
 @jax.tree_util.register_static
@@ -38,7 +20,7 @@ def minimise(function: Callable[[Array], Array], point: Array, optimizer: Any, s
 class _Optimizer:
     """Starts all leaves at zero, in units where a good value is about 1 and the loss's curvature is about 1."""
 
-    optimizer: Any
+    optimizer: Optimizer
     steps: int
 
     def __call__(self, leaves: Leaves) -> tuple[Small, Small]:
@@ -57,12 +39,13 @@ class _Optimizer:
         gain = held_fixed(jnp.where(gain > 0, gain, 1))
         unit = held_fixed(jnp.where(live, jnp.sqrt(gain) * jax.lax.rsqrt(curvature), 0))
 
-        def change(point: Array) -> Array:
-            return leaves.changes(leaves.read(point * unit))[0].sum() / gain
+        def change(point: Array) -> tuple[Array, Array]:
+            rises, slopes = leaves.changes(leaves.read(point * unit))
+            return rises.sum() / gain, slopes * unit / gain
 
         return minimise(change, jnp.zeros_like(unit), self.optimizer, self.steps) * unit * leaves.shrinkage
 
 
-def optimizer_solver(optimizer: Any, steps: int) -> Solver:
+def optimizer_solver(optimizer: Optimizer, steps: int) -> Solver:
     """A solver that keeps the best point of an optax optimizer's first `steps` steps."""
     return Solver(_Optimizer(optimizer, steps), exact_curvature, needs_hessian=True)

@@ -1,0 +1,40 @@
+"""Running a user's optax optimizer."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+T = TypeVar("T")
+Optimizer = Any  # an optax.GradientTransformation; optax is imported only when one is used
+Slope = Callable[[T], tuple[Array, T]]  # from a point, a function's value and its gradient
+
+
+def optimizer_step(optimizer: Optimizer, slope: Slope[T], point: T, state: Any) -> tuple[T, Any, Array]:
+    """The next point, the optimizer's next state, and the value at this point."""
+    import optax
+
+    def value_fn(point: T) -> Array:
+        """For line searches, which differentiate it. The loss itself may have no derivative in reverse mode."""
+        fixed = jax.lax.stop_gradient(point)
+        value, gradient = slope(fixed)
+        return value + optax.tree.vdot(gradient, optax.tree.sub(point, fixed))
+
+    value, gradient = slope(point)
+    extras = {"value": value, "grad": gradient, "value_fn": value_fn}
+    updates, state = optax.with_extra_args_support(optimizer).update(gradient, state, point, **extras)
+    return optax.apply_updates(point, updates), state, value
+
+
+def minimise(slope: Slope[Array], point: Array, optimizer: Optimizer, steps: int) -> Array:
+    """The best point that `optimizer` visits in `steps` steps."""
+
+    def advance(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
+        point, state, best, least = carry
+        following, state, value = optimizer_step(optimizer, slope, point, state)
+        return (following, state, jnp.where(value < least, point, best), jnp.where(value < least, value, least)), None
+
+    start = point, optimizer.init(point), point, jnp.array(jnp.inf, point.dtype)
+    return jax.lax.scan(advance, start, length=steps + 1)[0][2]
