@@ -11,6 +11,9 @@ from jaxboost.objective.search import power_of_two
 PILOT_HASTE = 2  # the run that chooses the number of rounds takes this many times the default rate
 # The pilot's multiples of its rate, round by round. One that is still improving after 1,000 goes on in larger steps.
 PILOT_PACES = np.repeat([1, 2, 4], [1000, 300, 300])
+# A network takes hundreds of steps, one in each round. Trees first take most of their own part, which the network would
+# otherwise memorise, and then go slowly enough not to overfit while it learns.
+PACES_BESIDE_NETWORK = PILOT_PACES * np.maximum(1 - np.arange(len(PILOT_PACES)) / 50, 0.15)
 _FINAL_ROUNDS = 800  # that the final run may be stretched to, by lowering its rate
 _MOST_STRETCH = 5
 _NORMAL_CONCENTRATION = 1.5  # about that of squared error on Normal noise

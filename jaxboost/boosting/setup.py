@@ -56,9 +56,9 @@ class Setup:
         return self.plan.n_outputs
 
     @property
-    def needs_pacing(self) -> bool:
-        """Whether some trees may overfit while other outputs, or a network, are still learning."""
-        return self.n_outputs > 1 or self.hooks.training is not None
+    def trains_network(self) -> bool:
+        """Whether the loss has a field with an optimizer of its own."""
+        return self.hooks.training is not None
 
     def with_plan(self, **changes: Any) -> "Setup":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))

@@ -1,5 +1,6 @@
 """The stages of a fit: choosing the number of rounds on held-out rows, then boosting on all rows."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -66,7 +67,8 @@ class Stages:
             curves = dict(choice.curves)
             self.setup = self.setup.with_plan(pinned=curves.pop(_PINNED, None))
             final = Choice(choice.n_rounds, curves)
-            final = self._slowed(final) if piloted and schedule.free_rate else final
+            if piloted and schedule.free_rate:
+                final = self._repeated(final) if self.setup.trains_network else self._slowed(final)
             return self._boost(final, None if piloted else schedule.patience, checkpoint)
         except KeyboardInterrupt:
             if self._model_so_far is None:
@@ -79,10 +81,12 @@ class Stages:
         """The pilot: boost on one or more folds until their held-out loss stops falling."""
         most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
         if self.schedule.free_rate:
-            paces = np.outer(defaults.PILOT_PACES, np.ones(self.setup.n_outputs))
-            pacing = Pacing.listed(paces, self.origin.first_round, steered=self.setup.needs_pacing)
+            beside_network, n_outputs = self.setup.trains_network, self.setup.n_outputs
+            paces = defaults.PACES_BESIDE_NETWORK if beside_network else defaults.PILOT_PACES
+            steered = n_outputs > 1 or beside_network
+            pacing = Pacing.listed(np.outer(paces, np.ones(n_outputs)), self.origin.first_round, steered=steered)
             self._change_rate(defaults.PILOT_HASTE, pacing)
-            most_rounds, patience = len(defaults.PILOT_PACES), -(-patience // defaults.PILOT_HASTE)
+            most_rounds, patience = len(paces), math.ceil(patience / (defaults.PILOT_HASTE * paces.min()))
         if checkpoint is not None and checkpoint.choice is not None:
             return checkpoint.choice
         splits = self.folds or self._random_folds()
@@ -122,11 +126,17 @@ class Stages:
         rate = np.asarray(self.setup.plan.rate)
         self.setup = self.setup.with_plan(rate=(rate * factor).astype(rate.dtype), pacing=pacing)
 
+    def _repeated(self, pilot: Choice) -> Choice:
+        """Take the pilot's own steps. In more rounds, a network would be trained for longer than was tested."""
+        curves = dict(pilot.curves)
+        if _PACES in curves:
+            paces = curves.pop(_PACES)[: pilot.n_rounds]
+            self._change_rate(paces.mean(), Pacing.listed(paces / paces.mean(), self.origin.first_round, steered=False))
+        return Choice(pilot.n_rounds, curves)
+
     def _slowed(self, pilot: Choice) -> Choice:
         """Go about as far as the pilot did, in smaller steps. Its paces and curves are stretched to match."""
         steps, curves = defaults.final_steps(pilot.n_rounds), dict(pilot.curves)
-        if self.setup.hooks.training is not None:  # a field's optimizer must take as many steps as it did in the pilot
-            steps = defaults.PILOT_PACES[: pilot.n_rounds]
         # How many of the pilot's rounds went as far as the final ones have, after each of those.
         reached = np.interp(
             steps.cumsum(), [0, *defaults.PILOT_PACES.cumsum()], np.arange(len(defaults.PILOT_PACES) + 1)
