@@ -54,6 +54,11 @@ def complete(config: Config, n_rows: int, n_features: int, n_outputs: int) -> Co
     return config.replace(**{name: value for name, value in chosen.items() if is_auto(getattr(config, name))})
 
 
+def beside_network(config: Config) -> Config:
+    """Random cuts need extra rounds to find an exact threshold, and with a network those are not free."""
+    return config.replace(max_cuts=256) if is_auto(config.max_cuts) else config
+
+
 def for_concentration(config: Config, max_leaves: Small, concentration: Small) -> dict[str, Small]:
     """Changes to the "auto" settings of a given round count, which no held-out rows protect from overfitting.
 

@@ -30,6 +30,7 @@ from jaxboost.objective.check.screen import screen_loss
 from jaxboost.objective.hooks import Hooks
 from jaxboost.objective.seam import Objective
 from jaxboost.objective.start.find import Start
+from jaxboost.objective.trained import trained_mask
 from jaxboost.parallel.placement import outside_any_mesh
 from jaxboost.parallel.sharded import ShardedKernels
 from jaxboost.trees.forest import Forest
@@ -135,6 +136,7 @@ def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, 
     readable, rows = data.on_host(), data.rows
     with data.processes.together():
         loss, n_outputs = prepared_loss(loss, readable, config.n_outputs)
+        config = defaults.beside_network(config) if any(trained_mask(loss)) else config
         config = defaults.complete(config, data.n_rows, len(data.binner.features), n_outputs)
         chosen = kernels.select(config.kernels, data.layout.platform)
         if data.layout.mesh is not None:

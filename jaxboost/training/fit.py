@@ -135,6 +135,7 @@ def settings_used(config: Config, setup: Setup, model: Model) -> dict[str, Any]:
     """The settings with "auto" resolved, such that `fit` with them would grow as many trees of the same kind."""
     grow = setup.plan.grow
     suited = {"max_leaves": int(grow.max_leaves) or None, "reg_lambda": float(grow.reg_lambda)}
+    suited["max_cuts"] = int(grow.max_cuts)
     config = config.replace(
         **{name: value for name, value in suited.items() if defaults.is_auto(getattr(config, name)) and value}
     )

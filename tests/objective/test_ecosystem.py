@@ -207,6 +207,19 @@ def test_a_network_stops_with_the_trees_resumes_and_is_saved(tmp_path, monkeypat
     assert equinox.tree_equal(jb.fit(*old, **settings).loss.net, model.loss.net)
 
 
+def test_trees_wait_for_a_slow_network_and_do_not_fit_what_it_will_explain():
+    class Slow(jb.Loss):
+        slopes: jax.Array = jb.learned(np.zeros(3), optimizer=optax.sgd(0.01))
+
+        def __call__(self, raw, y):
+            return (raw + y["z"] @ self.slopes - y["y"]) ** 2
+
+    y, folds = {"y": STEP + Z.sum(1) + Z[::-1, 0] / 3, "z": Z}, [(np.arange(450), np.arange(450, 600))]
+    paced, steady = (jb.fit(X, y, Slow(), folds=folds, learning_rate=rate) for rate in ("auto", 0.1))
+    assert np.nanmin(paced.history["held_out"]) < 0.9 * np.nanmin(steady.history["held_out"])
+    assert paced.settings["max_cuts"] == 256
+
+
 def test_a_linen_module_and_several_optimizers_beside_a_newton_field():
     class Additive(jb.Loss):
         first: float = jb.learned(0.0, optimizer=optax.noisy_sgd(0.05, eta=1e-9, key=jax.random.key(0)))
