@@ -55,3 +55,4 @@ endif()
 file(WRITE "${CMAKE_BINARY_DIR}/__init__.py" "\"\"\"Holds jaxboost's compiled kernels.\"\"\"\n")
 install(TARGETS jaxboost LIBRARY DESTINATION jaxboost_native)
 install(FILES "${CMAKE_BINARY_DIR}/__init__.py" DESTINATION jaxboost_native)
+install(FILES csrc/gain.h csrc/hash.h DESTINATION jaxboost_native)  # the CUDA kernels include them at run time
