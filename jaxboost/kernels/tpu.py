@@ -19,17 +19,15 @@ _LANES = 128
 _MOST_LEAVES = 2048  # comparing each row with every leaf stops paying somewhere; past here, rows are gathered
 
 
-def _by_chunk(
-    n_rows: int, bytes_a_row: int, update: Callable[[Array, Array, Array, int], Array], start: Array
-) -> Array:
-    """Fold `update(state, first row, which rows are new, size)` over chunks. The last overlaps the one before it."""
-    size = min(max(_CHUNK_BYTES // bytes_a_row // _LANES, 1) * _LANES, n_rows)
+def _chunk_size(n_rows: int, bytes_a_row: int) -> int:
+    return min(max(_CHUNK_BYTES // bytes_a_row // _LANES, 1) * _LANES, n_rows)
 
-    def one_chunk(state: Array, begin: Array) -> tuple[Array, None]:
-        first = jnp.minimum(begin, n_rows - size)
-        return update(state, first, first + jnp.arange(size, dtype=jnp.int32) >= begin, size), None
 
-    return jax.lax.scan(one_chunk, start, jnp.arange(0, n_rows, size, dtype=jnp.int32))[0]
+def _by_chunk(n_rows: int, bytes_a_row: int, update: Callable[[Array, Array, int], Array], start: Array) -> Array:
+    """Fold `update(state, first row, size)` over chunks. The last overlaps the one before it."""
+    size = _chunk_size(n_rows, bytes_a_row)
+    firsts = jnp.minimum(jnp.arange(0, n_rows, size, dtype=jnp.int32), n_rows - size)
+    return jax.lax.scan(lambda state, first: (update(state, first, size), None), start, firsts)[0]
 
 
 def _rows(values: Array, first: Array, size: int) -> Array:
@@ -63,17 +61,27 @@ def _pick(values: Array, index: Array) -> Array:
 @dataclass(frozen=True)
 class TpuKernels(Kernels):
     def histogram(self, table: Table, statistics: Array, slot: Array, n_slots: int) -> Array:
-        n_columns, n_planes = len(table.by_column), len(statistics)
+        """The rows are sorted by slot. Each product then takes a chunk of one slot's, and skipped rows take none."""
+        n_rows, n_columns, n_planes = len(slot), len(table.n_bins), len(statistics)
+        size = _chunk_size(n_rows, n_columns * N_BINS)
+        by_slot = jax.lax.sort((slot, jnp.arange(n_rows, dtype=jnp.int32)), is_stable=False)
+        slots, rows = (
+            jnp.pad(each, (0, size), constant_values=fill) for each, fill in zip(by_slot, (n_slots, 0), strict=True)
+        )
 
-        def add_chunk(sums: Array, first: Array, new: Array, size: int) -> Array:
-            member = _one_hot(jnp.where(new, _rows(slot, first, size), n_slots), n_slots)
-            digits = jnp.where(member[None, None], _digits(_rows(statistics, first, size))[:, :, None], 0)
-            bins = _one_hot(_rows(table.by_column, first, size), N_BINS).astype(jnp.int8).reshape(-1, size)
-            return sums + jnp.einsum("dr,br->db", digits.reshape(-1, size), bins, preferred_element_type=jnp.int32)
+        def add_chunk(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            first, sums = state
+            own, chunk = slots[first], _rows(rows, first, size)
+            member = _rows(slots, first, size) == own
+            digits = jnp.where(member[None, None], _digits(statistics[:, chunk]), 0).reshape(-1, size)
+            bins = _one_hot(table.bins[chunk].T, N_BINS).astype(jnp.int8).reshape(-1, size)
+            products = jnp.einsum("dr,br->db", digits, bins, preferred_element_type=jnp.int32)
+            added = sums[own] + _number(products.reshape(4, n_planes, -1))
+            return first + member.sum(dtype=jnp.int32), jax.lax.dynamic_update_index_in_dim(sums, added, own, 0)
 
-        empty = jnp.zeros((4 * n_planes * n_slots, n_columns * N_BINS), jnp.int32)
-        sums = _by_chunk(len(slot), sum(empty.shape), add_chunk, empty)
-        return _number(sums.reshape(4, n_planes, n_slots, n_columns, N_BINS)).transpose(1, 2, 0, 3)
+        start = jnp.int32(0), jnp.zeros((n_slots, n_planes, n_columns * N_BINS), jnp.int32)
+        _, sums = jax.lax.while_loop(lambda state: slots[state[0]] < n_slots, add_chunk, start)
+        return sums.reshape(n_slots, n_planes, n_columns, N_BINS).swapaxes(1, 2)
 
     def partition(self, table: Table, leaf: Array, column: Array, left_bins: Array, right_leaf: Array) -> Array:
         n_leaves = len(column)
@@ -82,7 +90,7 @@ class TpuKernels(Kernels):
         sets = jax.lax.bitcast_convert_type(left_bins.T, jnp.int8)
         splits = jnp.concatenate([_digits(column), _digits(right_leaf), sets])
 
-        def route_chunk(moved: Array, first: Array, _: Array, size: int) -> Array:
+        def route_chunk(moved: Array, first: Array, size: int) -> Array:
             old = _rows(leaf, first, size)
             own = jnp.matmul(splits, _one_hot(old, n_leaves).astype(jnp.int8), preferred_element_type=jnp.int32)
             bins = _pick(_rows(table.by_column, first, size), _number(own[:4]))
