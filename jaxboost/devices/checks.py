@@ -9,15 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxboost.boosting import defaults
-from jaxboost.boosting.config import Config
-from jaxboost.boosting.plan import make_plan
-from jaxboost.data.dataset import Dataset
 from jaxboost.kernels import Kernels
-from jaxboost.kernels.interface import N_BINS, Growth, Table, TreeShape
-from jaxboost.trees.grow import grow
-
-_grow = jax.jit(grow)
+from jaxboost.kernels.interface import N_BINS, Table, TreeShape
+from jaxboost.trees import self_check
+from jaxboost.trees.self_check import Trial
 
 
 def random_table(rng: np.random.Generator, n_rows: int, n_columns: int) -> Table:
@@ -55,26 +50,10 @@ def check_partition(kernels: Kernels, n_rows: int) -> None:
 
 
 def check_leaf_sums(kernels: Kernels, n_rows: int) -> None:
-    """Leaves of very different sizes, some not finite, must not disturb each other, and a rerun must agree exactly."""
-    rng = np.random.default_rng(2)
     for n_channels, n_trees, n_leaves, dtype in (4, 2, 256, np.float32), (1, 1, 5, np.float32), (2, 1, 40, np.float64):
-        if dtype is np.float64 and jax.default_backend() == "tpu":  # which only imitates it
-            continue
-        leaf = rng.integers(0, n_leaves - 1, (n_trees, n_rows), np.uint16)
-        leaves = np.tile(leaf, (n_channels // n_trees, 1))
-        sizes = 10.0 ** rng.uniform(-25, 25, n_leaves)[leaves] * rng.lognormal(0, 2, leaves.shape)
-        values: Any = (sizes * rng.normal(0.5, 1, leaves.shape)).astype(dtype)
-        values[0, :3] = np.inf, -np.inf, np.nan
-        with jax.enable_x64(dtype is np.float64):
-            sums = jax.jit(kernels.leaf_sums, static_argnums=2)
-            found, again = (np.asarray(sums(values, leaf, n_leaves)) for _ in range(2))
-        expected, size = (
-            np.stack([np.bincount(index, terms, n_leaves) for index, terms in zip(leaves, each, strict=True)])
-            for each in (values, np.abs(values))
-        )
-        size = np.where(np.isfinite(size) & (size > 0), size, 1)
-        assert_allclose(found / size, expected / size, rtol=0, atol=1e-5 if dtype is np.float32 else 1e-13)
-        assert_array_equal(found, again, "the sums do not repeat")
+        if dtype is np.float32 or jax.default_backend() != "tpu":  # which only imitates float64
+            trial = Trial(TreeShape(n_leaves), n_rows, 1, dtype=np.dtype(dtype))
+            self_check.check_leaf_sums(kernels, trial, n_channels, n_trees)
 
 
 def check_leaf_values(kernels: Kernels, n_rows: int) -> None:
@@ -99,31 +78,8 @@ def check_derivatives(kernels: Kernels, n_rows: int) -> None:
     assert_array_equal(gradient(values, leaf), np.take_along_axis(weights, leaf, axis=1))
 
 
-def growth_for(kernels: Kernels, data: Dataset, gradient: np.ndarray, config: Config) -> tuple[Growth, TreeShape]:
-    """What `grow` needs for one tree on `gradient`, with every tenth row left out."""
-    plan = make_plan(defaults.complete(config, data.n_rows, len(data.binner.features), 1), data, 1, kernels)
-    size = len(data.rows.weight)
-    active = (np.arange(size) < data.n_rows) & (np.arange(size) % 10 > 0)
-    padded = np.where(active, np.resize(gradient, size), 0).astype(np.float32)
-    arrays = padded[None, None], active[None].astype(np.float32), active, plan.monotone, plan.groups, plan.grow
-    return Growth(*jax.device_put((*arrays, np.ones(1, np.uint32)))), plan.shape
-
-
-def _check_trees(kernels: Kernels, n_rows: int, **settings: Any) -> None:
-    rng = np.random.default_rng(6)
-    X = rng.normal(size=(n_rows, 6))
-    X[:, 5] = rng.integers(0, 12, n_rows)
-    gradient = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + X[:, 5] % 3 + rng.normal(size=n_rows)
-    X[rng.random(n_rows) < 0.1, 1] = np.nan
-    data = Dataset(X, gradient, categorical_features=[5])
-    config = Config(min_samples_leaf=5, colsample_bynode=0.7, **settings)
-    problem = data.rows.table, *growth_for(Kernels(), data, gradient, config)
-    (tree, leaf), (expected, expected_leaf) = (_grow(each, *problem) for each in (kernels, Kernels()))
-    assert np.count_nonzero(expected.count) > 8, "the reference grew next to nothing"
-    for name in "children", "column", "left_bins", "count":
-        assert_array_equal(getattr(tree, name), getattr(expected, name), name)
-    assert_allclose(tree.gain, expected.gain, rtol=1e-3, atol=1e-6 * float(expected.gain.max()))
-    assert_array_equal(leaf, expected_leaf)
+def _check_tree(trial: Trial, kernels: Kernels, n_rows: int) -> None:
+    self_check.check_tree(kernels, trial._replace(n_rows=n_rows))
 
 
 CHECKS: dict[str, Callable[[Kernels, int], None]] = {
@@ -133,6 +89,6 @@ CHECKS: dict[str, Callable[[Kernels, int], None]] = {
     "leaf values": check_leaf_values,
     "row sums": check_row_sums,
     "derivatives": check_derivatives,
-    "level-wise tree": functools.partial(_check_trees, max_depth=7, max_leaves=None),
-    "best-first tree": functools.partial(_check_trees, max_depth=None, max_leaves=40),
+    "level-wise tree": functools.partial(_check_tree, Trial(TreeShape(128, 7), 0, 28, n_groups=2, monotone=True)),
+    "best-first tree": functools.partial(_check_tree, Trial(TreeShape(64), 0, 37, n_gradients=3, categories=True)),
 }

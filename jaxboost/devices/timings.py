@@ -1,32 +1,31 @@
-"""Timing each stage of a round, and a full fit beside XGBoost's. Times are in seconds."""
+"""Timing fits, compiling and prediction, for jaxboost and for XGBoost set to do the same work."""
 
 import functools
-import importlib.util
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxboost.boosting import defaults
 from jaxboost.boosting.config import Config
 from jaxboost.data.dataset import Dataset
-from jaxboost.devices.checks import growth_for
-from jaxboost.kernels import Kernels
-from jaxboost.kernels.interface import N_BINS
 from jaxboost.losses import Logistic
+from jaxboost.model.model import Model
 from jaxboost.training.fit import fit
-from jaxboost.trees.grow import grow
-from jaxboost.trees.statistics import quantize
 
 T = TypeVar("T")
-_RATE = 0.1
-_SAMPLES = 5
-_SAMPLE_SECONDS = 0.02  # quick calls are queued until they take about this long, so that waiting is not what is timed
+FEW_ROWS = 100_000
+_PREDICTED_ROWS = 1_000_000
+_RATE, _QUANTILE, _SAMPLES = 0.1, 0.9, 5
 
 
 class Task(NamedTuple):
-    """A two-class problem, and the trees to fit to it."""
+    """A table, with a number to predict whose sign is the class, and the trees to fit."""
 
     X: np.ndarray
     y: np.ndarray
@@ -34,19 +33,55 @@ class Task(NamedTuple):
     n_trees: int
 
 
-class Fit(NamedTuple):
-    binning: float
-    first: float  # boosting, with whatever must be compiled or loaded
-    second: float  # boosting again
-    loss: float
-    repeats: bool  # whether the two models are the same, bit for bit
+class Timing(NamedTuple):
+    name: str
+    seconds: float
+    loss: float | None = None  # of a fit, on its own rows
+    repeats: bool = True  # whether a second fit gave the same model, bit for bit
+
+
+class _Case(NamedTuple):
+    """One fit. With no `depth`, it grows the default tree."""
+
+    name: str
+    X: np.ndarray
+    y: np.ndarray
+    depth: int | None = None
+    kinked: bool = False
+
+    def loss_at(self, raw: np.ndarray) -> float:
+        raw = raw.astype(np.float64)
+        excess = self.y - raw
+        losses = (
+            np.maximum(_QUANTILE * excess, (_QUANTILE - 1) * excess)
+            if self.kinked
+            else np.logaddexp(0, raw) - self.y * raw
+        )
+        return float(losses.mean())
 
 
 def make_task(n_rows: int, n_columns: int, depth: int, n_trees: int) -> Task:
     rng = np.random.default_rng(0)
     X = rng.standard_normal((n_rows, n_columns), np.float32)
     score = X @ rng.standard_normal(n_columns, np.float32) / n_columns**0.5 + np.sin(2 * X[:, 0]) * X[:, -1]
-    return Task(X, (score + rng.logistic(size=n_rows) > 0).astype(np.float32), depth, n_trees)
+    return Task(X, (score + rng.logistic(size=n_rows)).astype(np.float32), depth, n_trees)
+
+
+def _cases(task: Task) -> Iterator[_Case]:
+    X, label = task.X, (task.y > 0).astype(np.float32)
+    yield _Case("default tree", X, label)
+    yield _Case(f"depth {task.depth}", X, label, task.depth)
+    if len(X) > FEW_ROWS:
+        yield _Case(f"{FEW_ROWS:,} rows", X[:FEW_ROWS], label[:FEW_ROWS])
+    yield _Case("kinked loss", X, task.y, kinked=True)
+
+
+def _pinball(raw: Array, y: Array) -> Array:
+    return jnp.maximum(_QUANTILE * (y - raw), (_QUANTILE - 1) * (y - raw))
+
+
+def _edited_pinball(raw: Array, y: Array) -> Array:
+    return _QUANTILE * (y - raw) + jnp.maximum(raw - y, 0)
 
 
 def _timed(call: Callable[[], T]) -> tuple[float, T]:
@@ -55,65 +90,60 @@ def _timed(call: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - began, result
 
 
-def _median_time(function: Callable[..., object], *arguments: object) -> float:
-    call = functools.partial(jax.jit(function), *jax.device_put(arguments))
-    _timed(call)
-    count = int(np.clip(_SAMPLE_SECONDS / _timed(call)[0], 1, 20))
-    return float(np.median([_timed(lambda: [call() for _ in range(count)])[0] for _ in range(_SAMPLES)])) / count
+def _prediction(name: str, predict: Callable[[Any], object], X: np.ndarray | Array) -> Timing:
+    _, *later = (_timed(lambda: predict(X))[0] for _ in range(1 + _SAMPLES))
+    return Timing(f"predict {len(X):,} {name}", float(np.median(later)))
 
 
-def time_stages(kernels: Kernels, task: Task) -> dict[str, float]:
-    """Each kernel on its own, sized as for a tree's deepest level, then one whole tree."""
-    data, rng = Dataset(task.X, task.y), np.random.default_rng(0)
-    growth, shape = growth_for(kernels, data, 0.5 - task.y, Config(max_depth=task.depth, max_leaves=None))
-    table, n_leaves, n_rows = data.rows.table, shape.n_leaves, len(growth.active)
-    table = table._replace(columns=table.by_column)
-    leaf = rng.integers(0, n_leaves, (1, n_rows), np.uint16)
-    stages = {}
-    if jax.eval_shape(kernels.grow, table, growth, shape) is None:  # else these stages are not used
-        rounding = kernels, growth.gradient[0], growth.curvature[0], growth.active, growth.seeds[0]
-        statistics, n_slots = jax.jit(quantize)(*rounding).rows, int(np.clip(n_leaves // 4, 1, 128))
-        slot = np.minimum(rng.integers(0, 2 * n_slots, n_rows, np.int32), n_slots)
-        column = rng.integers(0, len(table.n_bins), n_leaves, np.int32)
-        splits = (
-            column,
-            rng.integers(0, 256, (n_leaves, N_BINS // 8), np.uint8),
-            np.arange(n_leaves, dtype=np.int32) | 1,
-        )
-        stages["fixed point"] = _median_time(quantize, *rounding)
-        for name, slots, size in ("root histogram", 0 * slot, 1), ("level histogram", slot, n_slots):
-            stages[name] = _median_time(functools.partial(kernels.histogram, n_slots=size), table, statistics, slots)
-        stages["partition"] = _median_time(kernels.partition, table, leaf[0] // 2 * 2, *splits)
-    stages["leaf sums"] = _median_time(functools.partial(kernels.leaf_sums, n_leaves=n_leaves), growth.curvature, leaf)
-    stages["leaf values"] = _median_time(kernels.leaf_values, rng.random((1, n_leaves), np.float32), leaf)
-    stages["growing a tree"] = _median_time(grow, kernels, table, growth, shape)
-    return stages
+def _predictions(predict: Callable[[Any], object], X: np.ndarray, on_device: bool) -> Iterator[Timing]:
+    for rows in X[:1], X[:_PREDICTED_ROWS]:
+        yield _prediction("on the host", predict, rows)
+        if on_device:
+            yield _prediction("on the device", predict, jax.device_put(rows))
 
 
-def time_fit(kernels: str, task: Task) -> Fit:
-    """`jaxboost.fit` with the kernels of this name, set to do the same work as XGBoost."""
-    binning, data = _timed(lambda: Dataset(task.X, task.y))
-    size: dict[str, Any] = {"n_estimators": task.n_trees, "max_depth": task.depth, "max_leaves": None}
-    size |= {"min_samples_leaf": 1, "subsample": 1, "colsample_bytree": 1, "colsample_bynode": 1}
-    boost = functools.partial(fit, data, loss=Logistic(), learning_rate=_RATE, kernels=kernels, verbose=False, **size)
-    (first, model), (second, again) = _timed(boost), _timed(boost)
+def _are_same(model: Model, again: Model) -> bool:
     pairs = zip(*(jax.tree.leaves((each.trees, each.values)) for each in (model, again)), strict=True)
-    return Fit(binning, first, second, float(model.history["train"][-1]), all(np.array_equal(*pair) for pair in pairs))
+    return all(np.array_equal(*pair) for pair in pairs)
 
 
-def time_xgboost(task: Task, on_gpu: bool) -> tuple[str, Fit] | None:
-    """XGBoost's name and timings, on the GPU if it was built for one. None if it is not installed."""
-    if importlib.util.find_spec("xgboost") is None:
-        return None
-    import xgboost
+def time_jaxboost(kernels: str, task: Task) -> Iterator[Timing]:
+    """`jaxboost.fit` with the kernels of this name. Compiling is what a first fit takes beyond a second."""
+    for index, case in enumerate(_cases(task)):
+        binning, data = _timed(functools.partial(Dataset, case.X, case.y))
+        size: dict[str, Any] = {} if case.depth is None else {"max_depth": case.depth, "min_samples_leaf": 1}
+        boost = functools.partial(
+            fit, data, n_estimators=task.n_trees, learning_rate=_RATE, kernels=kernels, verbose=False, **size
+        )
+        own = functools.partial(boost, loss=_pinball if case.kinked else Logistic())
+        (first, model), (second, again) = _timed(own), _timed(own)
+        yield Timing(
+            f"a round, {case.name}", second / task.n_trees, model.history["train"][-1], _are_same(model, again)
+        )
+        if case.kinked:
+            yield Timing("compiling an edited loss", _timed(functools.partial(boost, loss=_edited_pinball))[0] - second)
+        if index == 0:
+            yield Timing("binning", binning)
+            yield Timing("compiling", first - second)
+            yield from _predictions(model.predict, case.X, jax.default_backend() != "cpu")
 
-    device = "cuda" if on_gpu and xgboost.build_info()["USE_CUDA"] else "cpu"
-    binning, data = _timed(lambda: xgboost.QuantileDMatrix(task.X, task.y, max_bin=255))
-    settings = {"objective": "binary:logistic", "max_depth": task.depth, "eta": _RATE, "max_bin": 255, "device": device}
-    boost = functools.partial(xgboost.train, settings, data, task.n_trees)
-    (first, model), (second, again) = _timed(boost), _timed(boost)
-    raw = model.predict(data, output_margin=True).astype(np.float64)
-    loss = float(np.mean(np.logaddexp(0, raw) - task.y * raw))
-    return f"XGBoost {xgboost.__version__} {device}", Fit(
-        binning, first, second, loss, model.save_raw() == again.save_raw()
-    )
+
+def time_xgboost(xgboost: ModuleType, device: str, task: Task) -> Iterator[Timing]:
+    """The same work, as far as XGBoost has it. Its kinked loss is its built-in one."""
+    for index, case in enumerate(_cases(task)):
+        binning, data = _timed(functools.partial(xgboost.QuantileDMatrix, case.X, case.y, max_bin=255))
+        settings: dict[str, object] = {"eta": _RATE, "max_bin": 255, "device": device, "max_depth": case.depth or 0}
+        if case.depth is None:
+            ours = defaults.complete(Config(n_estimators=task.n_trees), len(case.X), case.X.shape[1], 1)
+            settings |= {"grow_policy": "lossguide", "max_leaves": ours.max_leaves}
+        kinked = {"objective": "reg:quantileerror", "quantile_alpha": _QUANTILE}
+        settings |= kinked if case.kinked else {"objective": "binary:logistic"}
+        boost = functools.partial(xgboost.train, settings, data, task.n_trees)
+        (first, model), (second, again) = _timed(boost), _timed(boost)
+        loss = case.loss_at(model.predict(data, output_margin=True))
+        yield Timing(f"a round, {case.name}", second / task.n_trees, loss, model.save_raw() == again.save_raw())
+        if index == 0:
+            yield Timing("binning", binning)
+            yield Timing("compiling", first - second)
+            model.set_param({"device": "cpu"})
+            yield from _predictions(model.inplace_predict, case.X, on_device=False)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
+from jaxboost.kernels.problem import TreeProblem
 from jaxboost.kernels.routing import goes_left
 
 
@@ -23,7 +24,11 @@ class Kernels:
         return TreeShape(max(2, 1 << (max_leaves - 1).bit_length()), levels)
 
     def grow(self, table: Table, growth: Growth, shape: TreeShape) -> tuple[Structure, Array] | None:
-        """Whole trees in one call, or None to have `trees.grow` build them from `histogram` and `partition`."""
+        """A round's trees in one call, or None to have `trees.grow` take them one at a time."""
+        return None
+
+    def grow_tree(self, table: Table, problem: TreeProblem, shape: TreeShape) -> tuple[Structure, Array] | None:
+        """One tree, or None to have `trees.grow` build it from `histogram` and `partition`."""
         return None
 
     def histogram(self, table: Table, statistics: Array, slot: Array, n_slots: int) -> Array:

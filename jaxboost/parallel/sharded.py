@@ -1,5 +1,6 @@
 """Any kernels on a mesh: each device works on its own rows, and only their sums cross between devices."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxboost.kernels.interface import Table
+from jaxboost.kernels.cuda import CudaKernels
+from jaxboost.kernels.interface import Structure, Table, TreeShape
+from jaxboost.kernels.problem import TreeProblem
 from jaxboost.kernels.xla import Kernels
 
 T = TypeVar("T")
@@ -30,7 +33,7 @@ _TABLE = Table(split_along(0), split_along(1), _WHOLE, _WHOLE)  # type: ignore[a
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class ShardedKernels(Kernels):
-    """`inner` on each device. It grows no whole trees, since every split needs the sum of all devices' histograms."""
+    """`inner` on each device. Every split needs the sum of all devices' histograms, so a tree is never one call."""
 
     inner: Kernels
     mesh: Mesh
@@ -40,6 +43,17 @@ class ShardedKernels(Kernels):
 
     def _summed(self, kernel: _Kernel, *inputs: _Layout) -> _Kernel:
         return self._on_each(lambda *arrays: jax.lax.psum(kernel(*arrays), ROWS), inputs, _WHOLE)
+
+    def grow_tree(self, table: Table, problem: TreeProblem, shape: TreeShape) -> tuple[Structure, Array] | None:
+        if not isinstance(self.inner, CudaKernels):
+            return None
+        own = functools.partial(self.inner.grow_tree, shape=shape, axis=ROWS)
+        whole = jax.tree.map(lambda _: _WHOLE, problem)
+        inputs = _TABLE, whole._replace(statistics=split_along(1), active=split_along(0))
+        on_each = jax.shard_map(
+            own, mesh=self.mesh, in_specs=inputs, out_specs=(_WHOLE, split_along(0)), check_vma=False
+        )
+        return on_each(table, problem)
 
     def histogram(self, table: Table, statistics: Array, slot: Array, n_slots: int) -> Array:
         def own(table: Table, statistics: Array, slot: Array) -> Array:

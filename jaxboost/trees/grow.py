@@ -13,13 +13,12 @@ from jax import Array
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
+from jaxboost.kernels.problem import WIDEST_STEP, Rules, TreeProblem, size_and_width
 from jaxboost.limits import MAX_LEAVES
 from jaxboost.trees import best_first
-from jaxboost.trees.split import CATEGORY_SMOOTHING, Rules, Split, best_split, bounded_value, cut_spacings
+from jaxboost.trees.split import CATEGORY_SMOOTHING, Split, best_split, bounded_value, cut_spacings
 from jaxboost.trees.statistics import COUNT, CURVATURE, quantize
 
-_WIDEST_STEP = 128  # leaves that are split at once
-_WIDEST_DRAFT_STEP = 64  # the same for best-first growth, where more would mostly be pruned
 _NARROW_STEP = 16  # the first levels share this width, as each width is compiled separately
 
 T = TypeVar("T")
@@ -58,26 +57,46 @@ def grow(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> tu
     def one_tree(own: tuple[Array, Array, Array | None, Array]) -> tuple[Structure, Array]:
         gradient, curvature, monotone, seed = own
         single = growth._replace(gradient=gradient, curvature=curvature, monotone=monotone, seeds=seed)
-        return _Grower(kernels, table, single, shape).grow()
+        problem = _problem(kernels, table, single, shape)
+        return kernels.grow_tree(table, problem, shape) or _Grower(kernels, table, problem, shape).grow()
 
     return jax.lax.map(one_tree, (growth.gradient, growth.curvature, growth.monotone, growth.seeds))
 
 
+def _problem(kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> TreeProblem:
+    """From a `Growth` without its tree axis."""
+    statistics = quantize(kernels, growth.gradient, growth.curvature, growth.active, growth.seeds)
+    total, settings = statistics.total.astype(jnp.float32), growth.settings
+    mean_curvature = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
+    rules = Rules(
+        ridge=settings.reg_lambda * mean_curvature,
+        category_smoothing=CATEGORY_SMOOTHING * mean_curvature,
+        level_cost=settings.category_penalty * statistics.noise,
+        min_rows=jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
+        cut_spacing=cut_spacings(table.n_bins, settings.max_cuts),
+        monotone=growth.monotone,
+        categorical=table.categorical,
+    )
+    return TreeProblem(
+        statistics=statistics.rows,
+        active=growth.active,
+        total=statistics.total,
+        gain_unit=statistics.gain_unit,
+        rules=rules,
+        columns=_sample(table.n_bins > 1, settings.colsample_bytree, hash_bits(~growth.seeds, 0)),
+        column_share=settings.colsample_bynode,
+        groups=growth.groups,
+        max_splits=_limit(settings.max_leaves, shape.n_leaves) - 1,
+        max_depth=_limit(settings.max_depth, MAX_LEAVES),
+        seed=hash_bits(~growth.seeds, 1),
+    )
+
+
 def _sample(candidates: Array, share: Array, seed: Array) -> Array:
-    """Keep the share of `candidates` whose columns hash lowest, and at least one."""
-    order = jnp.argsort(hash_bits(seed, jnp.arange(len(candidates))))
-    rank = jnp.zeros(len(order), jnp.int32).at[order].set(jnp.cumsum(candidates[order], dtype=jnp.int32))
+    """Keep the share of `candidates` whose columns hash lowest, and at least one. No two hashes are equal."""
+    hashes = jnp.where(candidates, hash_bits(seed, jnp.arange(len(candidates))), ~jnp.uint32(0))
     n_kept = jnp.maximum(1, jnp.floor(share * candidates.sum().astype(share.dtype) + 0.5))
-    return candidates & (rank <= n_kept.astype(jnp.int32))
-
-
-def _size_and_width(shape: TreeShape) -> tuple[int, int]:
-    """The leaves that a growing tree has room for, and the most that one step splits."""
-    if shape.levels is not None:
-        return shape.n_leaves, min(shape.n_leaves // 2, _WIDEST_STEP)
-    draft_size = min(2 * shape.n_leaves, MAX_LEAVES)  # with room for splits that will be pruned
-    width = min(max(shape.n_leaves // 8, 4), _WIDEST_DRAFT_STEP)
-    return draft_size, min(width, shape.n_leaves // 2)
+    return candidates & (hashes <= jnp.sort(hashes).at[n_kept.astype(jnp.int32) - 1].get(mode="clip"))
 
 
 def _limit(setting: Array, most: int) -> Array:
@@ -94,33 +113,18 @@ def _take(arrays: T, index: Array) -> T:
 
 
 class _Grower:
-    """Grows one tree, from a `Growth` without its tree axis."""
+    """Grows one tree from `Kernels.histogram` and `Kernels.partition`."""
 
-    def __init__(self, kernels: Kernels, table: Table, growth: Growth, shape: TreeShape) -> None:
-        self.kernels, self.table, self.growth, self.shape = kernels, table, growth, shape
-        self.max_splits = _limit(growth.settings.max_leaves, shape.n_leaves) - 1
-        self.max_depth = _limit(growth.settings.max_depth, MAX_LEAVES)
-        self.size, self.width = _size_and_width(shape)
-        self.statistics = quantize(kernels, growth.gradient, growth.curvature, growth.active, growth.seeds)
-        total, settings = self.statistics.total.astype(jnp.float32), growth.settings
-        mean_curvature = total[CURVATURE] / jnp.maximum(total[COUNT], 1)
-        self.rules = Rules(
-            ridge=settings.reg_lambda * mean_curvature,
-            category_smoothing=CATEGORY_SMOOTHING * mean_curvature,
-            level_cost=settings.category_penalty * self.statistics.noise,
-            min_rows=jnp.maximum(settings.min_samples_leaf, 1).astype(jnp.int32),
-            cut_spacing=cut_spacings(table.n_bins, settings.max_cuts),
-            monotone=growth.monotone,
-            categorical=table.categorical,
-        )
-        self.columns = _sample(table.n_bins > 1, settings.colsample_bytree, hash_bits(~growth.seeds, 0))
+    def __init__(self, kernels: Kernels, table: Table, problem: TreeProblem, shape: TreeShape) -> None:
+        self.kernels, self.table, self.problem, self.rules, self.shape = kernels, table, problem, problem.rules, shape
+        self.size, self.width = size_and_width(shape)
 
     def grow(self) -> tuple[Structure, Array]:
         progress = self._grow_best_first() if self.shape.levels is None else self._grow_levels(self.shape.levels)
         tree, leaf = progress.structure._replace(count=progress.leaves.total[:, COUNT]), progress.leaf
         if progress.queue is None:
             return tree, leaf
-        tree, final = best_first.prune(progress.queue, tree, self.max_splits, self.shape.n_leaves)
+        tree, final = best_first.prune(progress.queue, tree, self.problem.max_splits, self.shape.n_leaves)
         return tree, self._look_up(final, leaf).astype(leaf.dtype)
 
     def _grow_best_first(self) -> _Progress:
@@ -136,7 +140,7 @@ class _Grower:
 
         n_narrow = min(depth, _NARROW_STEP.bit_length() + 1)
         progress = levels(progress, 0, n_narrow)
-        if depth > _WIDEST_STEP.bit_length():
+        if depth > WIDEST_STEP.bit_length():
             return jax.lax.while_loop(self._unfinished, partial(self._step, width=self.width), progress)
         return levels(progress, n_narrow, depth) if depth > n_narrow else progress
 
@@ -154,7 +158,7 @@ class _Grower:
         return self.kernels.leaf_values(numbers[None].astype(jnp.float32), leaf[None])[0].astype(jnp.int32)
 
     def _root(self) -> _Progress:
-        size, total = self.size, self.statistics.total
+        size, total = self.size, self.problem.total
         integers = partial(jnp.zeros, dtype=jnp.int32)
         structure = Structure(
             children=jnp.full((size - 1, 2), ~0, jnp.int32),
@@ -167,35 +171,35 @@ class _Grower:
             total=integers((size, len(total))).at[0].set(total),
             depth=integers(size),
             node=integers(size),
-            seed=jnp.full(size, hash_bits(~self.growth.seeds, 1)),
+            seed=jnp.full(size, self.problem.seed),
             bounds=jnp.tile(jnp.array([-jnp.inf, jnp.inf], jnp.float32), (size, 1)),
-            groups=jnp.ones((size, len(self.growth.groups)), bool),
+            groups=jnp.ones((size, len(self.problem.groups)), bool),
         )
         best = Split(jnp.zeros(size, jnp.float32), integers(size), leaves.total, jnp.zeros((size, 32), jnp.uint8))
-        histograms = integers((size, len(self.columns), len(total), N_BINS))
-        leaf = jnp.zeros_like(self.growth.active, jnp.uint16)
+        histograms = integers((size, len(self.problem.columns), len(total), N_BINS))
+        leaf = jnp.zeros_like(self.problem.active, jnp.uint16)
         newborn = jnp.full((2, self.width), size, jnp.int32).at[0, 0].set(0)
         queue = best_first.empty_queue(size) if self.shape.levels is None else None
         return _Progress(structure, jnp.int32(1), leaves, best, histograms, leaf, newborn, queue)
 
     def _can_split(self, leaves: _Leaves) -> Array:
-        return (leaves.depth < self.max_depth) & (leaves.total[..., COUNT] // 2 >= self.rules.min_rows)
+        return (leaves.depth < self.problem.max_depth) & (leaves.total[..., COUNT] // 2 >= self.rules.min_rows)
 
     def _search(self, progress: _Progress, width: int) -> _Progress:
         """Find the best splits of the newborn leaves, of which there are at most `width` pairs."""
         newborn = progress.newborn[:, :width]
         slots = jnp.full(self.size, width, jnp.int32)
         slots = slots.at[newborn[0]].set(jnp.arange(width, dtype=jnp.int32), mode="drop")
-        slot = jnp.where(self.growth.active, self._look_up(slots, progress.leaf), width)
-        counted = self.kernels.histogram(self.table, self.statistics.rows, slot, width)
+        slot = jnp.where(self.problem.active, self._look_up(slots, progress.leaf), width)
+        counted = self.kernels.histogram(self.table, self.problem.statistics, slot, width)
         parent = progress.histograms.at[newborn.min(0)].get(mode="clip")
         histograms, index = jnp.concatenate([counted, parent - counted]), newborn.ravel()
 
         def search_leaf(histogram: Array, leaf: _Leaves) -> Split:
-            allowed, groups = self.columns, self.growth.groups
+            allowed, groups = self.problem.columns, self.problem.groups
             if len(groups):
                 allowed &= (groups & leaf.groups[:, None]).any(0)
-            allowed = _sample(allowed, self.growth.settings.colsample_bynode, hash_bits(leaf.seed, 0))
+            allowed = _sample(allowed, self.problem.column_share, hash_bits(leaf.seed, 0))
             allowed &= self._can_split(leaf)
             return best_split(histogram, leaf.total, allowed, leaf.bounds, leaf.seed, self.rules)
 
@@ -212,7 +216,7 @@ class _Grower:
         size, ready = self.size, progress.best.gain > 0
         if progress.queue is not None:
             node = progress.leaves.node
-            chosen, real = best_first.candidates(progress.queue, node, ready, self.max_splits, self.width)
+            chosen, real = best_first.candidates(progress.queue, node, ready, self.problem.max_splits, self.width)
             return jnp.where(real, chosen, size)
         depth = progress.leaves.depth
         ready &= depth == jnp.where(ready, depth, size).min()
@@ -228,7 +232,7 @@ class _Grower:
             rising, falling = direction > 0, direction < 0
             left_bounds = jnp.where(jnp.stack([falling, rising]), middle, parent.bounds)
             right_bounds = jnp.where(jnp.stack([rising, falling]), middle, parent.bounds)
-        depth, groups = parent.depth + 1, parent.groups & self.growth.groups[:, split.column]
+        depth, groups = parent.depth + 1, parent.groups & self.problem.groups[:, split.column]
         left = _Leaves(left_total, depth, 2 * node + 1, hash_bits(parent.seed, 1), left_bounds, groups)
         right = _Leaves(right_total, depth, 2 * node + 2, hash_bits(parent.seed, 2), right_bounds, groups)
         return left, right
@@ -241,7 +245,7 @@ class _Grower:
             children=children.at[node].set(~jnp.stack([left, right], 1), mode="drop"),
             column=tree.column.at[node].set(split.column, mode="drop"),
             left_bins=tree.left_bins.at[node].set(split.left_bins, mode="drop"),
-            gain=tree.gain.at[node].set(split.gain * self.statistics.gain_unit, mode="drop"),
+            gain=tree.gain.at[node].set(split.gain * self.problem.gain_unit, mode="drop"),
         )
 
     def _split(self, progress: _Progress) -> _Progress:

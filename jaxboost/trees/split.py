@@ -12,23 +12,12 @@ from jax import Array
 
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import MISSING_BIN, N_BINS
+from jaxboost.kernels.problem import Rules
 from jaxboost.trees.statistics import COUNT, CURVATURE
 
 CATEGORY_SMOOTHING = 10.0  # rows; keeps rare levels near the middle of the order in which levels are cut
 _BUCKETS = 64  # into which a column's levels are sorted
 _ROUNDING_MARGIN = 8  # a gain must be this many times what rounding to fixed point alone could show
-
-
-class Rules(NamedTuple):
-    """One tree's settings, in fixed-point units."""
-
-    ridge: Array
-    category_smoothing: Array
-    level_cost: Array  # charged for each level that a categorical split is free to place
-    min_rows: Array
-    cut_spacing: Array  # (columns,) the gap between the cuts that a node tries, a power of two
-    monotone: Array | None  # (columns,)
-    categorical: Array | None  # (columns,)
 
 
 class Split(NamedTuple):

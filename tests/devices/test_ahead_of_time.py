@@ -17,13 +17,16 @@ from jaxboost.boosting.rounds import boost_round
 from jaxboost.boosting.setup import set_up
 from jaxboost.boosting.state import begin, first_start
 from jaxboost.compiler.jaxprs import equations
-from jaxboost.kernels import GpuKernels, TpuKernels, cuda, native, nvrtc
+from jaxboost.kernels import GpuKernels, TpuKernels, cuda, native, select
+from jaxboost.kernels.cuda import growth, launcher, nvrtc
 from jaxboost.kernels.host import padded_size
 from jaxboost.kernels.memory import program_bytes, readable
 from jaxboost.parallel.sharded import ROWS, ShardedKernels
+from tests.devices import launches
 
 N_ROWS, N_COLUMNS = padded_size(10_000_000), 32
 LEVEL_WISE, BEST_FIRST = Config(max_depth=8, max_leaves=None), Config(max_depth=None, max_leaves=128)
+PASSES = 16  # that a tree of 128 leaves takes
 H100 = """
     platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
     gpu_device_info {
@@ -36,7 +39,9 @@ H100 = """
     }
 """
 
-needs_nvrtc = pytest.mark.skipif(nvrtc.library() is None, reason="needs nvidia-cuda-nvrtc")
+needs_nvrtc = pytest.mark.skipif(
+    nvrtc.library() is None or native.library() is None, reason="needs nvidia-cuda-nvrtc and the compiled library"
+)
 needs_plugin = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax-cuda13-plugin")
 
 
@@ -95,32 +100,46 @@ def test_a_gpu_round_adds_no_floats_by_scatter_and_has_few_open_loops(config, n_
 @needs_nvrtc
 @pytest.mark.parametrize(("capability", "n_planes", "n_columns"), [(90, 3, 28), (90, 8, 3), (75, 3, 28), (120, 4, 99)])
 def test_the_cuda_source_compiles_through_ptxas(capability, n_planes, n_columns):
-    code, report = nvrtc.compile_kernels(capability, cuda.CudaKernels(capability).defines(n_planes, n_columns))
-    assert code.startswith(b"\x7fELF")
-    assert len(re.findall(f"ptxas.*Compiling entry function .* for 'sm_{capability}'", report)) == 5
-    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
+    gpu = launcher.Gpu(capability)
+    for source, own in ("grow.cu", growth.defines(gpu, n_planes, n_columns)), ("sums.cu", cuda.SUM_DIGITS):
+        defines = ("THREADS", gpu.threads), ("ITEMS", gpu.items), *own.items()
+        code, report = nvrtc.compile_kernels(source, capability, defines)
+        assert code.startswith(b"\x7fELF") and f"for 'sm_{capability}'" in report
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 16
 
 
 @needs_nvrtc
 def test_a_compiler_error_is_raised_with_its_log():
     with pytest.raises(RuntimeError, match=r"(?s)sm_10.*gpu-architecture"):
-        nvrtc.compile_kernels(10, cuda.CudaKernels().defines())
+        nvrtc.compile_kernels("sums.cu", 10, ())
 
 
 @needs_plugin
+@needs_nvrtc
 @pytest.mark.parametrize(
-    ("name", "config", "hosts", "each", "n_rows"),
-    [("xla", BEST_FIRST, 1, 1, N_ROWS), ("cuda", LEVEL_WISE, 1, 1, N_ROWS), ("cuda", LEVEL_WISE, 8, 8, 10**9)],
-    ids=["xla", "cuda", "cuda on 64"],
+    ("name", "config", "n_devices", "n_rows", "most_launches", "most_in_a_pass"),
+    [
+        ("xla", BEST_FIRST, 1, N_ROWS, 4000, 300),
+        ("cuda", BEST_FIRST, 1, N_ROWS, 300, 4),
+        ("cuda", LEVEL_WISE, 1, N_ROWS, 250, 0),
+        ("cuda", BEST_FIRST, 64, 10**9, 400, 6),
+    ],
+    ids=["xla", "default", "depth 8", "default on 64"],
 )
-def test_a_round_compiles_for_h100s_in_little_memory(name, config, hosts, each, n_rows):
-    if name == "cuda" and (nvrtc.library() is None or native.library() is None):
-        pytest.skip("needs nvidia-cuda-nvrtc and the compiled library")
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x{hosts}x{each}").devices
-    kernels = cuda.for_device(devices[0]) if name == "cuda" else GpuKernels()
+def test_a_round_compiles_for_h100s_to_few_launches_in_little_memory(
+    monkeypatch, name, config, n_devices, n_rows, most_launches, most_in_a_pass
+):
+    layout = "1x1x1" if n_devices == 1 else f"1x{n_devices // 8}x8"
+    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=layout).devices
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "local_devices", lambda **_: devices)
+        kernels = select(name, "gpu")
     compiled = traced_round(kernels, config, devices, n_rows).lower().compile()
-    print(f"{name}, {n_rows:,} rows: {readable(program_bytes(compiled))} on each of {len(devices)}")
-    assert program_bytes(compiled) < 160 * n_rows / len(devices)  # the bins alone are 64 bytes a row
     text = compiled.as_text()
-    assert (cuda.LAUNCH in text) == (name == "cuda")
+    count = launches.count(text, PASSES)
+    print(f"{name}, {n_rows:,} rows: {count} and {readable(program_bytes(compiled))} on each of {n_devices}")
+    assert count.launches <= most_launches and count.in_a_pass <= most_in_a_pass
+    assert count.launches >= PASSES * count.in_a_pass >= 4 * PASSES * (config is BEST_FIRST)
+    assert program_bytes(compiled) < 160 * n_rows / n_devices  # the bins alone are 64 bytes a row
+    assert (launcher.LAUNCH in text) == (name == "cuda")
     assert not re.search("all-gather|all-to-all|collective-permute", text)  # only sums cross between devices

@@ -9,6 +9,7 @@ import pytest
 from jaxboost.kernels import CpuKernels, Kernels, routing
 from jaxboost.kernels.interface import GrowSettings, Growth, Table, TreeShape
 from jaxboost.trees.grow import grow
+from jaxboost.trees.self_check import splits_in_common
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native kernels run on CPUs")
 grow_compiled, route = jax.jit(grow), jax.jit(routing.route)
@@ -81,14 +82,6 @@ def random_growth(rng, family, table):
         settings=random_settings(rng, family.shape),
         seeds=rng.integers(0, 2**32, family.n_trees, np.uint32),
     )
-
-
-def splits_in_common(ours, twin):
-    """How many splits two trees share before they part, which is allowed only where float32 sees a tie."""
-    same = (ours.column == twin.column) & (ours.left_bins == twin.left_bins).all(1)
-    n_same = len(same) if same.all() else int(np.argmin(same))
-    np.testing.assert_allclose(ours.gain[: n_same + 1], twin.gain[: n_same + 1], 1e-3, 1e-7 * twin.gain.max())
-    return n_same
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
