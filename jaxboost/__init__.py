@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxboost import losses
+from jaxboost import losses, metrics
 from jaxboost.boosting.config import Config
 from jaxboost.boosting.core import Info, State, boost, init, step
 from jaxboost.data.binner import Encoded
@@ -46,6 +46,7 @@ __all__ = [
     "learned",
     "load",
     "losses",
+    "metrics",
     "refit",
     "static",
     "step",

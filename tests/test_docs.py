@@ -68,6 +68,6 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 
 def test_reference_has_every_public_name():
     documented = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf8"), re.MULTILINE))
-    for module in jaxboost, jaxboost.losses, jaxboost.plot:
+    for module in jaxboost, jaxboost.losses, jaxboost.metrics, jaxboost.plot:
         if module.__name__ not in documented:  # a module's own entry shows all of its names
             assert {f"{module.__name__}.{name}" for name in module.__all__} <= documented

@@ -55,7 +55,7 @@ class Unweighted(jb.BatchLoss):
         ({"loss": "mae"}, "loss must be a JAX function"),
         ({"loss": jb.losses.Huber}, r"write Huber\(\)"),
         ({"loss": lambda y_true, y_pred: y_pred - y_true}, "score first"),
-        ({"metrics": ["auc"]}, "metric must be a JAX function"),
+        ({"metrics": [0.5]}, "metric must be a JAX function"),
         ({"y": pd.DataFrame({"a": Y, "b": Y}), "loss": lambda raw, y: raw - y["a"]}, "dict of columns"),
         ({"loss": lambda raw, y: np.abs(raw - y)}, "uses NumPy"),
         ({"loss": lambda raw, y: math.exp(raw)}, "needs a Python value"),

@@ -17,6 +17,7 @@ ORDER = [  # each may import only itself and those before it
     "loss",
     "objective",
     "losses",
+    "metrics",
     "prediction",
     "inspection",
     "io",

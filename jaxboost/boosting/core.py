@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,9 @@ from jaxboost.compiler.pytrees import Form
 from jaxboost.data.dataset import Dataset, is_traced
 from jaxboost.kernels.memory import explain_exhaustion
 from jaxboost.loss import Loss, LossLike
+from jaxboost.metrics import OnHost
+from jaxboost.metrics.names import AnyMetric, Metrics, named_metrics
+from jaxboost.metrics.scorers import detached
 from jaxboost.model.model import Model
 from jaxboost.objective.binding import bind, bind_hooks, prepared_loss
 from jaxboost.objective.check.screen import screen_loss
@@ -93,7 +96,10 @@ class State:
             screen_loss(loss, data.rows, n_outputs)
             parameters = objective.parameters
             state = hooks.first_optimizer_state(parameters)
-        setup = dataclasses.replace(self.setup, objective=objective, hooks=hooks, loss_form=Form.of(loss))
+        metrics = tuple(detached(metric, self.carry.parameters) for metric in self.setup.metrics)
+        setup = dataclasses.replace(
+            self.setup, objective=objective, hooks=hooks, metrics=metrics, loss_form=Form.of(loss)
+        )
         carry = self.carry._replace(parameters=parameters, reference=parameters, optimizer_state=state)
         return State(setup, self.constant, carry, self.scores)
 
@@ -140,9 +146,14 @@ def _with_round_count(config: Config | None) -> Config:
     return config.replace(n_estimators=_ROUNDS_WITHOUT_FIT) if unset else config
 
 
-def init(
-    data: Dataset, loss: LossLike, config: Config | None = None, *, metrics: Mapping[str, Any] | None = None
-) -> State:
+def _on_device(metrics: Metrics | None) -> dict[str, AnyMetric]:
+    named = named_metrics(metrics)
+    if any(isinstance(metric, OnHost) for metric in named.values()):
+        raise TypeError("A metric in OnHost runs between rounds, so only fit and cross_validate can take it.")
+    return named
+
+
+def init(data: Dataset, loss: LossLike, config: Config | None = None, *, metrics: Metrics | None = None) -> State:
     """Start at the constant that minimises the loss.
 
     Examples:
@@ -154,7 +165,7 @@ def init(
         >>> state.model(infos).n_rounds
         3
     """
-    data, setup, start = started(data, loss, _with_round_count(config), metrics or {})
+    data, setup, start = started(data, loss, _with_round_count(config), _on_device(metrics))
     setup = setup.with_plan(weighted=True)  # a step may be given weights
     with precision_of(data):
         return State(setup, start.constant, *drive(_init, setup.on(data), start))
@@ -192,7 +203,7 @@ def _boost(problem: Problem, start: Start, n_rounds: _Count) -> tuple[Carry, Arr
     return settled(problem, (carry, constant, reports))
 
 
-def boost(data: Dataset, loss: LossLike, config: Config, *, metrics: Mapping[str, Any] | None = None) -> Model:
+def boost(data: Dataset, loss: LossLike, config: Config, *, metrics: Metrics | None = None) -> Model:
     """Run exactly `config.n_estimators` rounds, as one JAX computation.
 
     Examples:
@@ -209,7 +220,7 @@ def boost(data: Dataset, loss: LossLike, config: Config, *, metrics: Mapping[str
             'boost cannot stop early, so n_estimators="auto" will not do. Give Config an integer n_estimators '
             "and read the best round from model.history, or use jaxboost.fit outside jit, vmap and grad."
         )
-    data, setup, start = started(data, loss, config, metrics or {})
+    data, setup, start = started(data, loss, config, _on_device(metrics))
     problem = setup.on(data)
     with precision_of(data), explain_exhaustion("Training", problem):
         carry, constant, reports = run(_boost, problem, start, _Count(config.n_estimators))

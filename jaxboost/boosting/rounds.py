@@ -9,13 +9,14 @@ from jax import Array
 
 from jaxboost.boosting.pacing import updated_trend
 from jaxboost.boosting.plan import Turns
-from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles, part_sums
+from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles
 from jaxboost.compiler.implicit import saved
 from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, piece, when, xp
 from jaxboost.data.dataset import HELD_OUT, TRAIN
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
+from jaxboost.metrics.scorers import Scene
 from jaxboost.objective.curvature import (
     COUNTED,
     FEW_OUTPUTS,
@@ -58,7 +59,7 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
 
     rate = plan.rate_at(carry.round)
     pace, trend = _paced(problem, carry, leaves, values)
-    shrunk, parts = values * (rate if pace is None else rate * pace)[:, None], Parts(problem.rows.part, carry.sizes[0])
+    shrunk, parts = values * (rate if pace is None else rate * pace)[:, None], Parts(problem.rows.part, carry.sizes)
     if solver.backtracks:
         shrunk, landing = land_safely(leaves, shrunk, parts, whole_trees=plan.monotone is not None)
     else:
@@ -244,9 +245,9 @@ def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Sm
         values = carry.applied_to(problem.objective, carry.reference).values_by_part(scores, part, n_parts)
         totals, changes = fetched(_totals_and_changes(kernels, values, carry.reported, part, n_parts=n_parts))
         carry = carry._replace(reported=values)
-    scored = [carry.applied_to(metric).values_by_part(scores, part, n_parts) for metric in problem.metrics]
-    of_metrics = [fetched(part_sums(kernels, values, part, n_parts=n_parts)) for values in scored]
-    return carry, xp.asarray([totals, *of_metrics]) / carry.sizes, changes / carry.sizes[0]
+    scene = Scene(carry.applied_to(problem.objective, carry.parameters), scores, part, n_parts)
+    of_metrics = [metric.by_part(scene) for metric in problem.metrics]
+    return carry, xp.asarray([totals / carry.sizes, *of_metrics]), changes / carry.sizes
 
 
 def _for_the_model(values: Small, directions: Small | None, n_trees: int) -> tuple[Small, Small | None]:

@@ -24,8 +24,10 @@ from jaxboost.compiler.scopes import standard_promotion
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
 from jaxboost.kernels.memory import explain_exhaustion
 from jaxboost.loss import Loss, LossLike, loss_name
+from jaxboost.metrics.names import AnyMetric
+from jaxboost.metrics.scorers import Scorer, bind_scorer
 from jaxboost.model.model import Model
-from jaxboost.objective.binding import bind, bind_hooks, bind_metric, prepared_loss
+from jaxboost.objective.binding import bind, bind_hooks, prepared_loss
 from jaxboost.objective.check.screen import screen_loss
 from jaxboost.objective.hooks import Hooks
 from jaxboost.objective.seam import Objective
@@ -45,7 +47,7 @@ class Setup:
 
     objective: Objective
     hooks: Hooks
-    metrics: tuple[Objective, ...]
+    metrics: tuple[Scorer, ...]
     plan: Plan
     loss_form: Form = field(metadata={"static": True})
     metric_names: tuple[str, ...] = field(metadata={"static": True})
@@ -73,12 +75,7 @@ class Setup:
 
     def on(self, data: Dataset) -> Problem:
         """The problem of boosting on `data`."""
-        rows = data.rows
-
-        def filled(objective: Objective) -> Objective:
-            return objective.on(rows, self.plan.seed)
-
-        return Problem(rows, filled(self.objective), self.hooks, tuple(map(filled, self.metrics)), self.plan)
+        return Problem(data.rows, self.objective.on(data.rows, self.plan.seed), self.hooks, self.metrics, self.plan)
 
     def loss(self, parameters: Sequence[Any]) -> Loss:
         """The user's loss, holding these values."""
@@ -129,7 +126,7 @@ def precision_of(data: Dataset) -> Iterator[None]:
         yield
 
 
-def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, LossLike]) -> Setup:
+def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, AnyMetric]) -> Setup:
     """Check the loss and the settings against the data, and trace them."""
     if not isinstance(config, Config):
         raise TypeError(_WRONG_ARGUMENTS)
@@ -142,11 +139,10 @@ def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, 
         if data.layout.mesh is not None:
             chosen = ShardedKernels(chosen, data.layout.mesh)
         plan = make_plan(config, readable, n_outputs, chosen)
-        prepared = [prepared_loss(metric, readable, n_outputs)[0] for metric in metrics.values()]
-        scorers = tuple(bind_metric(metric, rows, n_outputs, chosen) for metric in prepared)
         objective = bind(loss, rows, n_outputs, chosen, hessian=plan.solver.needs_hessian)
         hooks = bind_hooks(loss, data, n_outputs)
         screen_loss(loss, rows, n_outputs)
+        scorers = tuple(bind_scorer(metric, loss, objective, readable, n_outputs) for metric in metrics.values())
         form, constraints = Form.of(loss), Constraints.of(config, data.binner)
     return Setup(objective, hooks, scorers, plan, form, tuple(metrics), data.layout, constraints)
 
@@ -164,7 +160,7 @@ class Started(NamedTuple):
     start: Start
 
 
-def started(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, LossLike]) -> Started:
+def started(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, AnyMetric]) -> Started:
     """Set up and find the start, in float64 if the loss turns out to need that and can have it."""
     with precision_of(data):
         setup = set_up(data, loss, config, metrics)

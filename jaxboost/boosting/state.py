@@ -12,9 +12,10 @@ from jaxboost.data.dataset import TRAIN, Rows
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
 from jaxboost.kernels.interface import Structure
+from jaxboost.metrics.scorers import Scorer
 from jaxboost.objective.curvature import COUNTED, GUARDED, IGNORED, Geometry
 from jaxboost.objective.hooks import Hooks
-from jaxboost.objective.kinds import BATCH, GROUP, Kind, Targets
+from jaxboost.objective.kinds import BATCH, GROUP, Targets
 from jaxboost.objective.seam import Objective, Parameters, Reading, within_part
 from jaxboost.objective.start.find import Start, find_start
 from jaxboost.objective.start.landscape import Landscape
@@ -27,7 +28,7 @@ class Problem(NamedTuple):
     rows: Rows
     objective: Objective
     hooks: Hooks
-    metrics: tuple[Objective, ...]
+    metrics: tuple[Scorer, ...]
     plan: Plan
 
     @property
@@ -54,7 +55,7 @@ class Carry(NamedTuple):
     trend: Small  # for pacing
     domain: Small | None
     jitter: Small | None
-    sizes: Small  # (1 + metrics, parts) what each sum of values is divided by
+    sizes: Small  # (parts,) what each sum of values is divided by
 
     def ready(self) -> "Carry":
         """The carry with its small arrays where `xp` computes with them."""
@@ -62,7 +63,7 @@ class Carry(NamedTuple):
         return small._replace(reading=self.reading, reported=self.reported, roles=self.roles)
 
     def applied_to(self, objective: Objective, parameters: Parameters | None = None) -> Objective:
-        """A loss or a metric, ready for these scores, with its own or other `parameters`."""
+        """The loss, ready for these scores, with its own or other `parameters`."""
         parameters = objective.parameters if parameters is None else parameters
         targets = objective.targets._replace(jitter=self.jitter)
         return objective.replace(parameters=parameters, domain=self.domain, targets=targets)
@@ -115,7 +116,7 @@ def _group_shares(targets: Targets) -> Array:
 
 
 @piece
-def part_sums(kernels: Kernels, values: Array, part: Array, *, n_parts: int) -> Array:
+def _part_sums(kernels: Kernels, values: Array, part: Array, *, n_parts: int) -> Array:
     """The sum of `values` over each part."""
     return kernels.leaf_sums(values[None], part[None], n_parts)[0]
 
@@ -132,13 +133,8 @@ def refreshed(problem: Problem, carry: Carry) -> Carry:
     """The carry with all that follows from its scores worked out afresh, as for other targets or weights."""
     rows, n_parts, kernels = problem.rows, problem.plan.n_parts, problem.objective.kernels
     objective, scores = carry.applied_to(problem.objective), carry.reading.scores
-
-    def part_sizes(kind: Kind) -> Small:
-        shares = _group_shares(objective.targets) if kind is GROUP else rows.weight
-        sizes = fetched(part_sums(kernels, shares, rows.part, n_parts=n_parts))
-        return xp.where(sizes > 0, sizes, 1)
-
-    sizes = xp.stack([part_sizes(each.kind) for each in (objective, *problem.metrics)])
+    shares = _group_shares(objective.targets) if objective.kind is GROUP else rows.weight
+    sizes = fetched(_part_sums(kernels, shares, rows.part, n_parts=n_parts))
     reading = problem.on_part(objective, TRAIN) if objective.kind is BATCH else objective
     reported = None
     if problem.loss_changes:
@@ -147,7 +143,7 @@ def refreshed(problem: Problem, carry: Carry) -> Carry:
         reading=reading.replace(parameters=carry.parameters).read(scores),
         reported=reported,
         roles=drawn_roles(rows.part, rows.group, np.float32(1), np.uint32(0)),
-        sizes=sizes,
+        sizes=xp.where(sizes > 0, sizes, 1),
     )
 
 

@@ -18,7 +18,9 @@ from jaxboost.data.labels import Classes
 from jaxboost.data.targets import read_weight
 from jaxboost.estimators.base import PARAMETERS, Booster, summed
 from jaxboost.loss import Loss, LossLike, overrides
+from jaxboost.metrics.names import named_metrics
 from jaxboost.model.model import Model
+from jaxboost.prediction.predictor import LINKS
 from jaxboost.training.fit import default_loss, fit
 from jaxboost.training.monitor import Interrupted
 
@@ -72,14 +74,14 @@ class Classifier(ClassifierMixin, Booster):
             codes = classes.encode(rows.y, weight, "eval_set")
             return rows._replace(y=codes, sample_weight=weighed(codes, weight))
 
+        link = None if overrides(loss, "predict") else "sigmoid" if n_outputs == 1 or classes.multilabel else "softmax"
+
         def labelled(model: Model) -> Model:
-            if not overrides(loss, "predict"):
-                model = model.replace(
-                    link="sigmoid" if n_outputs == 1 or classes.multilabel else "softmax", bounds=None
-                )
+            model = model if link is None else model.replace(link=link, bounds=None)
             return model.replace(classes=None if classes.multilabel else classes.labels)
 
         arguments["eval_set"] = [coded(rows) for rows in arguments["eval_set"]]
+        arguments["metrics"] = named_metrics(arguments.get("metrics"), arguments.get("stop_on"), LINKS.get(link or ""))
         arguments |= {"loss": loss, "n_outputs": n_outputs, "init_model": earlier and earlier.replace(classes=None)}
         try:
             model = fit(X, codes, sample_weight=weighed(codes, weight), **arguments)

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxboost.loss import GroupLoss
 from jaxboost.losses.domain import require_count, require_targets, target_array
 
-_MOST_RELEVANCE = 31
+MOST_RELEVANCE = 31
 
 
 class RankingLoss(GroupLoss):
@@ -22,11 +23,17 @@ class RankingLoss(GroupLoss):
 
     def check(self, y: Any) -> None:
         y = target_array(self, y)
-        require_targets(self, y, (y >= 0) & (y <= _MOST_RELEVANCE), f"relevance grades from 0 to {_MOST_RELEVANCE}")
+        require_targets(self, y, (y >= 0) & (y <= MOST_RELEVANCE), f"relevance grades from 0 to {MOST_RELEVANCE}")
 
 
-def _gains(y: Array, mask: Array, dtype: Any) -> Array:
+def relevance_gains(y: Array, mask: Array, dtype: np.dtype) -> Array:
+    """What each row is worth in first place."""
     return jnp.exp2(jnp.where(mask, y, 0).astype(dtype)) - 1
+
+
+def discounts(n_places: int, dtype: np.dtype) -> np.ndarray:
+    """What share of its gain a row is worth in each place."""
+    return (1 / np.log2(np.arange(n_places) + 2)).astype(dtype)
 
 
 class LambdaRank(RankingLoss):
@@ -56,7 +63,7 @@ class LambdaRank(RankingLoss):
     def _pairs(self, raw: Array, y: Array, mask: Array) -> tuple[Array, Array, Array]:
         """The leading rows, and for each with every row behind it, the NDCG at stake and the better row's lead."""
         count, raw = min(self.truncation, len(raw)), jnp.where(mask, raw, 0)
-        places, gains = jnp.arange(count), _gains(y, mask, raw.dtype)
+        places, gains = jnp.arange(count), relevance_gains(y, mask, raw.dtype)
         discounts = 1 / jnp.log2(places.astype(raw.dtype) + 2)
         ideal = jax.lax.top_k(gains, count)[0] @ discounts
         leaders = jax.lax.top_k(jnp.where(mask, jax.lax.stop_gradient(raw), -jnp.inf), count)[1]

@@ -8,13 +8,14 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxboost.inspection.names import position_of_output
 from jaxboost.inspection.splits import shortened
+from jaxboost.metrics.names import ready_made
 from jaxboost.plot.style import PLAIN, as_model, legend, new_axes, output_label
 
 _TITLES = {"influence": "relative influence", "gain": "share of the gain", "splits": "splits"}
 
 
 def learning_curves(model: Any, metric: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """The loss after each round, on the training rows and on any others. A dot marks those others' lowest.
+    """The loss after each round, on the training rows and on any others. A dot marks those others' best.
 
     Args:
         model: A model or a fitted estimator.
@@ -28,21 +29,30 @@ def learning_curves(model: Any, metric: str | None = None, *, ax: Axes | None = 
     curves = _curves_of(model.history, metric)
     ax = ax or new_axes(6, 3.8)
     lines: list[Any] = []
+    rises = metric is not None and _should_rise(metric, curves["train"])
     for part, curve in curves.items():
         rounds = np.arange(1, len(curve) + 1)
         lines += ax.plot(rounds, curve, marker="o" if len(curve) == 1 else "")
         if part != "train" and np.isfinite(curve).any():
-            best = np.nanargmin(curve)
+            best = np.nanargmax(curve) if rises else np.nanargmin(curve)
             ax.plot(rounds[best], curve[best], "o", color=lines[-1].get_color(), markersize=5)
     finite = np.concatenate([[], *(curve[np.isfinite(curve)] for curve in curves.values())])
-    if len(finite) and 0 < 20 * finite.min() < finite.max():  # or the first rounds would flatten all the rest
-        ax.set_yscale("log")
+    if not rises and len(finite) and 0 < 20 * finite.min() < finite.max():
+        ax.set_yscale("log")  # or the first rounds would flatten all the rest
     ax.set_xlabel("round")
     ax.set_ylabel(shortened(metric or f"mean loss ({model.loss_name})"), **PLAIN)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.grid(alpha=0.25)
     legend(ax, lines, [part.replace("_", " ") for part in curves])
     return ax
+
+
+def _should_rise(metric: str, on_training_rows: np.ndarray) -> bool:
+    """A model keeps only a metric's name and values. One that is not ready-made is taken to improve in training."""
+    if (known := ready_made(metric)) is not None:
+        return known.higher_is_better
+    finite = on_training_rows[np.isfinite(on_training_rows)]
+    return len(finite) > 0 and bool(finite[-1] > finite[0])
 
 
 def _curves_of(history: dict[str, Any], metric: str | None) -> dict[str, np.ndarray]:

@@ -13,15 +13,14 @@ from jaxboost.boosting.signatures import passes_on
 from jaxboost.data.dataset import HELD_OUT, Dataset
 from jaxboost.data.table import binned_rows
 from jaxboost.loss import LossLike
+from jaxboost.metrics.names import Metrics, named_metrics
 from jaxboost.model.model import Model
+from jaxboost.training.direction import higher_is_better
 from jaxboost.training.fit import (
-    Metrics,
     as_dataset,
     check_options,
     default_loss,
     fit,
-    metric_suffix,
-    named_metrics,
     patience,
     refuse_oversized_trees,
     settings_used,
@@ -40,7 +39,7 @@ class CrossValidation:
     """The result of `cross_validate`.
 
     Attributes:
-        n_rounds: The round count with the least mean held-out loss.
+        n_rounds: The round count with the least mean held-out loss, or the best mean of the metric `stop_on`.
         history: "train", "held_out" and each metric's curves, as (folds, rounds).
         raw: Each row's score from the model that held it out, offset included; NaN if none did.
         models: Each fold's model, with `n_rounds` rounds.
@@ -104,7 +103,7 @@ def cross_validate(
     """
     refuse_unknown(settings, inspect.signature(cross_validate).parameters)
     check_options(early_stopping_rounds, verbose)
-    config, loss, metrics = Config(**settings), default_loss(loss), named_metrics(metrics)
+    config, loss, named = Config(**settings), default_loss(loss), named_metrics(metrics, stop_on)
     if config.n_estimators == 0:
         raise ValueError("To cross-validate, n_estimators must be at least 1.")
     if isinstance(X, Dataset) and X.processes.size > 1:
@@ -113,10 +112,9 @@ def cross_validate(
     about_rows = {"sample_weight": sample_weight, "offset": offset, "group": group}
     data = as_dataset(X, y, config, categorical_features, None, about_rows, drop_weightless=False)
 
-    origin = Origin.of(data, loss, config, metrics)
+    origin = Origin.of(data, loss, config, named)
     data, setup = origin.data, origin.setup.with_plan(validation_part=HELD_OUT)
     with precision_of(data):
-        watched = "held_out" + metric_suffix(setup, stop_on)
         splits = read_folds(folds, data, int(setup.plan.seed), stratify)
         # Each fold has a start of its own, so that nothing of its held-out rows is in its scores.
         runs = [Run(Origin(rows, setup, start_on(setup, rows))) for rows in (split.of(data) for split in splits)]
@@ -124,8 +122,8 @@ def cross_validate(
             most_rounds = wait = int(config.n_estimators)
         else:
             most_rounds, wait = MOST_ROUNDS, patience(setup)
-        stopping = EarlyStopping(early_stopping_rounds or wait)
-        train(runs, most_rounds, ProgressBar(verbose, "cross-validating", None), stopping, watched)
+        stopping = EarlyStopping(early_stopping_rounds or wait, stop_on, higher_is_better(origin, stop_on))
+        train(runs, most_rounds, ProgressBar(verbose, "cross-validating", None), stopping)
         best = stopping.chosen_rounds()
         models = [run.model(best, pinned_fields([run], best)) for run in runs]
     losses = np.stack([run.record.losses[: len(stopping.curve)] for run in runs])

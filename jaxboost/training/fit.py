@@ -19,19 +19,20 @@ from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import Dataset, is_traced
 from jaxboost.data.parts import eval_sets
 from jaxboost.data.targets import read_weight
-from jaxboost.loss import Loss, LossLike, as_loss, loss_name
+from jaxboost.loss import Loss, LossLike, as_loss
 from jaxboost.losses import Squared
+from jaxboost.metrics.names import Metrics, named_metrics
 from jaxboost.model.model import Model
 from jaxboost.parallel.placement import row_mesh
 from jaxboost.parallel.processes import Processes
+from jaxboost.prediction.predictor import LINKS
 from jaxboost.training.continuing import class_codes, continued_config, continued_loss, refuse_labels
+from jaxboost.training.direction import higher_is_better
 from jaxboost.training.folds import Folds, read_folds
 from jaxboost.training.monitor import Callback
 from jaxboost.training.origin import Origin
 from jaxboost.training.stages import Schedule, Stages
 from jaxboost.training.stopping import MOST_ROUNDS
-
-Metrics = Mapping[str, LossLike] | Sequence[LossLike]
 
 
 @passes_on(Config, SETTINGS)
@@ -73,10 +74,11 @@ def fit(
             such as `TimeSeriesSplit(3)`; a list of pairs (training rows, held-out rows), as positions or masks; each
             row's fold label; or a number of random folds.
         categorical_features: Names or positions of numeric columns that hold category codes.
-        metrics: More functions or `Loss` objects to record in `Model.history`, as a list or by name.
+        metrics: What else to record in `Model.history`: names such as "auc", objects from `jaxboost.metrics`, or
+            functions written like losses. One, a list, or a dict that names them.
         early_stopping_rounds: Stop after this many rounds without improvement, and keep the best round. With an
             integer `n_estimators`, that is then the most rounds.
-        stop_on: The name of a metric to stop on, in place of the loss. Lower must be better.
+        stop_on: The name of a metric to stop on, in place of the loss: one of `metrics`, or a ready-made one.
         callbacks: Functions that are given a `Progress` after each round of the final model.
         init_model: A model to add rounds to. It keeps its bins and its classes, and its loss and constraints
             unless others are given. An empty list of constraints lifts them.
@@ -104,7 +106,8 @@ def fit(
         refuse_unknown(settings, inspect.signature(fit).parameters)
         check_options(early_stopping_rounds, verbose, init_model, checkpoint)
         config, loss = continued_config(Config(**settings), init_model), default_loss(loss, init_model)
-        metrics, callbacks = named_metrics(metrics), _listed_callbacks(callbacks)
+        link = LINKS[init_model.link] if init_model and init_model.link else None
+        named, callbacks = named_metrics(metrics, stop_on, link), _listed_callbacks(callbacks)
         if folds is not None:
             _refuse_idle_folds(X, eval_set, config, early_stopping_rounds)
         refuse_oversized_trees(X, sample_weight, config, init_model)
@@ -118,11 +121,12 @@ def fit(
     data = as_dataset(X, y, config, categorical_features, init_model, about_rows, drop_weightless=True)
 
     with processes.holding_interrupts():
-        origin = Origin.of(data, loss, config, metrics, init_model)
+        origin = Origin.of(data, loss, config, named, init_model)
         data, setup = origin.data, origin.setup
         with precision_of(data):
+            rises = higher_is_better(origin, stop_on)
             with processes.together():
-                schedule = _schedule(setup, config, early_stopping_rounds, stop_on)
+                schedule = _schedule(setup, config, early_stopping_rounds, stop_on, rises)
             pilot_folds = None if folds is None else read_folds(folds, data, int(setup.plan.seed))
             stages = Stages(origin, schedule, callbacks, verbose, checkpoint, pilot_folds)
             model = stages.fit()
@@ -207,38 +211,21 @@ def as_dataset(
     return X
 
 
-def named_metrics(metrics: Any) -> Mapping[str, LossLike]:
-    """The argument `metrics` as a mapping from names."""
-    if metrics is None or isinstance(metrics, Mapping):
-        return {name: as_loss(metric, "metric") for name, metric in (metrics or {}).items()}
-    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-    named = {loss_name(as_loss(metric, "metric")).strip("<>").lower(): metric for metric in listed}
-    if len(named) < len(listed):
-        raise ValueError("Two metrics have the same name. Pass a dict from names to metrics.")
-    return named
-
-
-def metric_suffix(setup: Setup, stop_on: str | None) -> str:
-    """What ends the names of the history's curves for the metric `stop_on`."""
-    if stop_on is not None and stop_on not in setup.metric_names:
-        raise ValueError(f"stop_on must name one of the metrics, {list(setup.metric_names)}, not {stop_on!r}.")
-    return f"_{stop_on}" if stop_on else ""
-
-
 def patience(setup: Setup) -> int:
     """Rounds to wait for an improvement: more, the smaller the steps."""
     rate = max(float(np.max(setup.plan.rate_at(np.int32(round)))) for round in (0, 100))  # type: ignore[arg-type]
     return min(max(math.ceil(3 / max(rate, 1e-3)), 20), 300)
 
 
-def _schedule(setup: Setup, config: Config, early_stopping_rounds: int | None, stop_on: str | None) -> Schedule:
-    suffix = metric_suffix(setup, stop_on)
+def _schedule(
+    setup: Setup, config: Config, early_stopping_rounds: int | None, stop_on: str | None, rises: bool
+) -> Schedule:
     if not is_number(config.n_estimators):
         free_rate = defaults.is_auto(config.learning_rate) and early_stopping_rounds is None
-        return Schedule(MOST_ROUNDS, int(early_stopping_rounds or patience(setup)), suffix, free_rate)
+        return Schedule(MOST_ROUNDS, int(early_stopping_rounds or patience(setup)), stop_on, rises, free_rate)
     if stop_on is not None and early_stopping_rounds is None:
         raise ValueError("With an integer n_estimators, stop_on has no effect unless early_stopping_rounds is set.")
-    return Schedule(int(config.n_estimators), early_stopping_rounds and int(early_stopping_rounds), suffix)
+    return Schedule(int(config.n_estimators), early_stopping_rounds and int(early_stopping_rounds), stop_on, rises)
 
 
 def _refuse_idle_folds(X: Any, eval_set: Any, config: Config, early_stopping_rounds: int | None) -> None:

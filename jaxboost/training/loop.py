@@ -9,6 +9,7 @@ import numpy as np
 from jaxboost.boosting.setup import Setup
 from jaxboost.data.dataset import HELD_OUT
 from jaxboost.training.checkpoint import Checkpoint
+from jaxboost.training.host_metrics import host_scorers
 from jaxboost.training.monitor import Callback, Progress, ProgressBar, wants_stop
 from jaxboost.training.run import MOST_ROUNDS_AT_ONCE, Record, Run
 from jaxboost.training.stopping import EarlyStopping
@@ -25,13 +26,15 @@ def train(
     callbacks: Sequence[Callback] = (),
     checkpoint: Checkpoint | None = None,
 ) -> None:
-    """Advance `runs` side by side to `n_rounds`, or until their mean `watched` loss stops falling."""
+    """Advance `runs` side by side to `n_rounds`, or until their mean on the `watched` rows stops improving."""
     lead, processes = runs[0], runs[0].data.processes
-    with_held_out = stopping is not None and watched.startswith("held_out")
+    with_held_out = stopping is not None and watched == "held_out"
+    one_at_a_time = bool(callbacks or host_scorers(lead.problem))
 
     def follow(records: Sequence[Record]) -> dict[str, np.ndarray]:
         if stopping is not None:
-            stopping.follow(_mean_history(lead.setup, [each.steady for each in records], with_held_out)[watched])
+            steady = _mean_history(lead.setup, [each.steady for each in records], with_held_out)
+            stopping.follow(steady[stopping.curve_name(watched)], steady[watched])
         for run in runs:
             run.keep_fields(stopping.best_rounds if stopping else None)
         return _mean_history(lead.setup, [each.losses for each in records], with_held_out)
@@ -48,7 +51,7 @@ def train(
             sure_to_run = n_rounds if stopping is None else min(n_rounds, stopping.earliest_stop)
             count, began = min(at_once, sure_to_run - lead.n_rounds), time.perf_counter()
             history = follow([run.advance(count) for run in runs])
-            at_once = 1 if callbacks else _rounds_at_once(count, time.perf_counter() - began)
+            at_once = 1 if one_at_a_time else _rounds_at_once(count, time.perf_counter() - began)
             latest = {name: float(values[-1]) for name, values in history.items()}
             with processes.together():
                 if processes.rank == 0:
@@ -70,6 +73,14 @@ def _rounds_at_once(count: int, seconds: float) -> int:
     return int(np.clip(count * _SECONDS_AT_ONCE / seconds, 1, MOST_ROUNDS_AT_ONCE))
 
 
+@np.errstate(invalid="ignore")
+def mean_over_folds(losses: Sequence[np.ndarray]) -> np.ndarray:
+    """The mean of (rounds, 1 + metrics, parts) arrays. A fold in which a metric is undefined has no say in it."""
+    left_out = np.isnan(np.asarray(losses))
+    left_out[:, :, 0] = False
+    return np.where(left_out, 0, losses).sum(0, np.float64) / (~left_out).sum(0)
+
+
 def _mean_history(setup: Setup, losses: Sequence[np.ndarray], with_held_out: bool) -> dict[str, np.ndarray]:
-    mean = np.mean(losses, axis=0, dtype=np.float64)
+    mean = mean_over_folds(losses)
     return setup.history(mean) | (setup.history(mean, {"held_out": HELD_OUT}) if with_held_out else {})

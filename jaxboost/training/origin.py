@@ -15,6 +15,7 @@ from jaxboost.boosting.state import Carry, begin, later_start
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.table import binned_rows
 from jaxboost.loss import LossLike
+from jaxboost.metrics.names import AnyMetric
 from jaxboost.model.model import Model
 from jaxboost.objective.start.find import Start
 from jaxboost.parallel.placement import from_own_share
@@ -43,7 +44,7 @@ class Origin(NamedTuple):
         data: Dataset,
         loss: LossLike,
         config: Config,
-        metrics: Mapping[str, LossLike],
+        metrics: Mapping[str, AnyMetric],
         earlier: Model | None = None,
     ) -> "Origin":
         """Check and trace the loss and the settings, and look at the loss where boosting is to begin."""

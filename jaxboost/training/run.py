@@ -21,6 +21,7 @@ from jaxboost.model.model import Model, joined
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Parameters
 from jaxboost.parallel.placement import from_own_share, own_share
+from jaxboost.training.host_metrics import fill_host_metrics
 from jaxboost.training.origin import Origin
 from jaxboost.trees.forest import Forest
 
@@ -122,6 +123,7 @@ class Run:
             log = self._advance_inlined(count)
         if not log.report.healthy.all():
             raise explain_failure(self.problem, self.carry, self.data)
+        fill_host_metrics(self.problem, self.carry, log.report.losses[-1])
         self._forests.append(forest_of(log.report, self._start.constant, self._start.domain).trimmed())
         self._records.append(Record(log.report.losses, self._steady(log.report), log.report.pace))
         for index in range(0 if log.fields is None else count):

@@ -20,7 +20,7 @@ from jaxboost.training import fingerprint
 from jaxboost.training.checkpoint import Checkpoint, Choice
 from jaxboost.training.folds import Fold
 from jaxboost.training.holdout import held_out_rows
-from jaxboost.training.loop import train
+from jaxboost.training.loop import mean_over_folds, train
 from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
 from jaxboost.training.origin import Origin
 from jaxboost.training.pinning import pinned_fields
@@ -36,8 +36,12 @@ class Schedule(NamedTuple):
 
     most_rounds: int
     patience: int | None  # None runs all the rounds
-    suffix: str  # of the name of the curve to stop on
+    stop_on: str | None  # a metric, in place of the loss
+    higher_is_better: bool
     free_rate: bool = False  # the learning rate is to be chosen along with the rounds
+
+    def stopping(self, patience: int) -> EarlyStopping:
+        return EarlyStopping(patience, self.stop_on, self.higher_is_better)
 
 
 @dataclass
@@ -98,9 +102,8 @@ class Stages:
             origins = [origin._replace(start=start_on(setup, origin.data)) for origin in origins]
         folds = [Run(origin) for origin in origins]
         self._model_so_far = folds[0].model
-        stopping, watched = EarlyStopping(patience), "held_out" + self.schedule.suffix
-        bar = ProgressBar(self.verbose, "choosing rounds", None)
-        train(folds, most_rounds, bar, stopping, watched, checkpoint=checkpoint)
+        stopping, bar = self.schedule.stopping(patience), ProgressBar(self.verbose, "choosing rounds", None)
+        train(folds, most_rounds, bar, stopping, checkpoint=checkpoint)
         model = folds[0].model()
         self._model_so_far = lambda: model  # which lets go of the folds' rows
 
@@ -111,8 +114,8 @@ class Stages:
                 "not predict the target, or the rows may be too few or out of step with y.",
                 stacklevel=4,
             )
-        losses = np.mean([fold.record.losses[:n_run] for fold in folds], axis=0, dtype=np.float64)
-        curves = {watched: setup.history(losses, {"held_out": HELD_OUT})[watched]}
+        losses = mean_over_folds([fold.record.losses[:n_run] for fold in folds])
+        curves = setup.history(losses, {"held_out": HELD_OUT})
         if setup.plan.pacing is not None:
             curves[_PACES] = np.mean([np.asarray(fold.record.paces)[:n_run] for fold in folds], axis=0)
         if (pinned := pinned_fields(folds, n_rounds)) is not None:
@@ -154,11 +157,11 @@ class Stages:
     def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
         """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
         last_name, last_part = [*self.setup.parts.items()][-1]
-        stopping = None if patience is None else EarlyStopping(patience)
+        stopping = None if patience is None else self.schedule.stopping(patience)
         run = Run(self.origin._replace(setup=self.setup.with_plan(validation_part=last_part if stopping else None)))
         self._model_so_far = run.model
         bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
-        train([run], choice.n_rounds, bar, stopping, last_name + self.schedule.suffix, self.callbacks, checkpoint)
+        train([run], choice.n_rounds, bar, stopping, last_name, self.callbacks, checkpoint)
         if stopping is None:
             model = run.model(None, self.setup.plan.pinned)
         else:

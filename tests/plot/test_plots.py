@@ -51,6 +51,12 @@ def test_learning_curves_show_one_metric_on_every_part():
         plot.learning_curves(model, "rmse")
 
 
+@pytest.mark.parametrize("metric", ["auc", "own"])
+def test_the_dot_is_on_the_peak_of_a_metric_that_should_rise(metric):
+    history = {f"train_{metric}": np.arange(6.0), f"valid_{metric}": np.array([1, 2, 4, 3, 2, 0.0])}
+    assert plot.learning_curves(random_model(table()).replace(history=history), metric).lines[-1].get_xdata() == [3]
+
+
 def test_importances_are_the_greatest_in_order():
     model = random_model(table())
     ax = plot.importances(model, "gain", top=3)

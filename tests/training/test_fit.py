@@ -101,7 +101,7 @@ def test_a_schedule_counts_rounds_from_the_start_of_the_model(full):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"stop_on": "auc", "early_stopping_rounds": 2}, ValueError, "must name one of the metrics"),
+        ({"stop_on": "gini", "early_stopping_rounds": 2}, ValueError, "must name one of the metrics"),
         ({"stop_on": "absolute"}, ValueError, "no effect unless early_stopping_rounds"),
         ({"early_stopping_rounds": True}, ValueError, "positive integer"),
         ({"metrics": [absolute, absolute]}, ValueError, "same name"),
