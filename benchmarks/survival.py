@@ -1,22 +1,28 @@
 """Cox's loss with default settings against XGBoost's, by five-fold cross-validation on flchain and support2.
 
 Usage: python benchmarks/survival.py DATA_FOLDER
+       python benchmarks/survival.py --speed
 
 XGBoost is run as it comes, and tuned: a rate of 0.03, rows and columns sampled, the depth and the round count chosen
 on a fifth of the training rows, then a fit on all of them.
+
+--speed times 100 rounds at equal settings on generated times that have no ties, and needs an idle machine.
 """
 
 import argparse
 
 import numpy as np
 import xgboost
+from measure import seconds
 from real_tables import load, mean_and_error
 from scipy.special import logsumexp
 from sklearn.model_selection import KFold, train_test_split
+from workloads import synthetic
 
 import jaxboost
 
 TABLES = {"flchain": "futime", "support2": "d_time"}
+SIZES, N_TEST = (20_000, 200_000, 600_000), 5000
 
 
 def partial_likelihood_loss(raw, time, event):
@@ -61,10 +67,31 @@ def xgboost_tuned(X, time, event, X_test):
 METHODS = {"jaxboost": ours, "XGBoost, default": xgboost_default, "XGBoost, tuned": xgboost_tuned}
 
 
+def speed(n):
+    """A row of the table."""
+    (X, risk), random = synthetic("squared", n + N_TEST, 20), np.random.default_rng(0)
+    time, event = random.exponential(np.exp(-risk / 2)), random.random(len(X)) < 0.6
+    shared = {"n_estimators": 100, "learning_rate": 0.1, "max_leaves": 31}
+    peer_model = cox_regressor(max_depth=0, grow_policy="lossguide", **shared)
+    fits = [
+        lambda: jaxboost.fit(X[:n], (time[:n], event[:n]), jaxboost.losses.Cox(), **shared),
+        lambda: peer_model.fit(X[:n], np.where(event, time, -time)[:n]),
+    ]
+    quality = [f"{concordance(fit().predict(X[n:]), time[n:], event[n:]):.4f}" for fit in fits]
+    own, peer = (seconds(fit, 2) for fit in fits)
+    return f"| {n:,} | {own:.2f} | {peer:.2f} | {peer / own:.1f} | {' | '.join(quality)} |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    folder = parser.parse_args().folder
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("folder", nargs="?")
+    task.add_argument("--speed", action="store_true")
+    if (folder := parser.parse_args().folder) is None:
+        print("| Rows | jaxboost, s | XGBoost, s | Ratio | Concordance | XGBoost's |\n|---|---|---|---|---|---|")
+        for size in SIZES:
+            print(speed(size), flush=True)
+        return
     print("| Data | Method | Loss | Loss less jaxboost's | Concordance |\n|---|---|---|---|---|")
     for name, column in TABLES.items():
         X, table = load(folder, name)

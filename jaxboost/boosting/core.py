@@ -165,7 +165,7 @@ def init(data: Dataset, loss: LossLike, config: Config | None = None, *, metrics
         >>> state.model(infos).n_rounds
         3
     """
-    data, setup, start = started(data, loss, _with_round_count(config), _on_device(metrics))
+    data, setup, start = started(data, loss, _with_round_count(config), _on_device(metrics), keeps_y=False)
     setup = setup.with_plan(weighted=True)  # a step may be given weights
     with precision_of(data):
         return State(setup, start.constant, *drive(_init, setup.on(data), start))

@@ -19,7 +19,7 @@ def _as_the_loss_sees_it(problem: Problem, carry: Carry) -> Reading:
 
 
 def _read(problem: Problem, carry: Carry) -> Reading:
-    raw, values, gradient = map(to_host, drive(_as_the_loss_sees_it, problem, carry))
+    raw, values, gradient = map(to_host, drive(_as_the_loss_sees_it, problem, carry)[:3])
     return Reading(raw if problem.rows.offset is None else raw + to_host(problem.rows.offset), values, gradient)
 
 
@@ -32,7 +32,7 @@ def _row_name(row: int, data: Dataset) -> str:
 
 def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError:
     """The error for a round that was not healthy, given the `carry` that it left."""
-    raw, values, gradient = _read(problem, carry)
+    raw, values, gradient, _ = _read(problem, carry)
     bad = ~np.isfinite(values)
     if bad.any():
         what, advice = "loss", "Look for a target outside its domain, or keep the score in it with exp or softplus."

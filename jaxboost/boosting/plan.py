@@ -15,7 +15,7 @@ from jaxboost.boosting.pacing import Pacing
 from jaxboost.compiler.programs import Small, apply_traced, fetched
 from jaxboost.compiler.tracing import Traced, trace
 from jaxboost.data.binner import Binner
-from jaxboost.data.dataset import FIRST_EVAL, Dataset, is_traced
+from jaxboost.data.dataset import FIRST_EVAL, HELD_OUT, Dataset, is_traced
 from jaxboost.data.features import LEVELS_PER_COLUMN
 from jaxboost.data.table import dense_width
 from jaxboost.kernels import Kernels
@@ -58,6 +58,11 @@ class Plan:
     pacing: Pacing | None = None
     validation_part: int | None = field(default=None, metadata={"static": True})  # the rows that decide the stopping
     pinned: Small | None = None  # values for the learned parameters that held-out rows chose, and NaN for the others
+
+    @property
+    def reported_parts(self) -> list[int]:
+        """The training rows, any that are held out, and each evaluation set."""
+        return [part for part in range(self.n_parts) if part != HELD_OUT or self.validation_part == HELD_OUT]
 
     def rate_at(self, round: Small) -> Small:
         return fetched(apply_traced(Traced.__call__, self.rate, round) if isinstance(self.rate, Traced) else self.rate)

@@ -28,7 +28,7 @@ from jaxboost.objective.curvature import (
 from jaxboost.objective.directions import along, refined
 from jaxboost.objective.kinds import BATCH
 from jaxboost.objective.learned import as_vector, improvement, lone_numbers, with_vector
-from jaxboost.objective.seam import Objective
+from jaxboost.objective.seam import Objective, Reading
 from jaxboost.objective.search import ratio
 from jaxboost.objective.solvers.landing import Landing, Parts, land, land_safely, sum_by_part
 from jaxboost.objective.solvers.leaves import Leaves, sum_by_leaf
@@ -90,7 +90,7 @@ def _site(problem: Problem, carry: Carry) -> tuple[Objective, Site]:
         whole = objective = problem.hooks.adapted(problem.on_part(whole, TRAIN), here.scores, carry.round, plan.seed)
         if objective.kind is BATCH:
             objective = objective.weighted(_drawn_weight(objective.weight, roles))
-        here = objective.read(here.scores)
+        here = when(problem.reads_afresh, lambda here: objective.read(here.scores), here)
     return whole, Site(objective, here, roles, carry.geometry, seed)
 
 
@@ -229,7 +229,7 @@ def _next_geometry(old: Geometry, leaves: Leaves, found: Curvature, values: Smal
     typical = xp.exp((shares * xp.log(xp.where(gain > 0, sizes, 1))).sum(1))
     typical = xp.where(shares.any(1) & xp.isfinite(typical), typical, old.typical_step)
     directions = old.directions if coupling is None else refined(old.directions, coupling, old.mixing, _TURN_SHARE)
-    return Geometry(typical, radius, xp.asarray(found.trusted), directions, old.mixing)
+    return old._replace(typical_step=typical, radius=radius, trusted=xp.asarray(found.trusted), directions=directions)
 
 
 @piece
@@ -237,12 +237,21 @@ def _totals_and_changes(kernels: Kernels, values: Array, before: Array, part: Ar
     return sum_by_part(kernels, values, values - before, part, n_parts)
 
 
+def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:
+    """Each row's value under the `reference`, for a loss that changes."""
+    if reference.kind is not BATCH:
+        return reference.values(landed.scores)
+    on_training_rows = problem.on_part(reference, TRAIN)
+    trained = when(problem.reads_afresh, lambda _: on_training_rows.values(landed.scores), landed.values)
+    return reference.values_by_part(landed.scores, problem.rows.part, problem.plan.reported_parts[1:], trained)
+
+
 def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Small, Small]:
     """The mean loss and each metric on each part of the rows, and the loss's changes."""
     part, n_parts, kernels = problem.rows.part, problem.plan.n_parts, problem.objective.kernels
     scores, totals, changes = landing.reading.scores, landing.totals, landing.changes
     if problem.loss_changes:
-        values = carry.applied_to(problem.objective, carry.reference).values_by_part(scores, part, n_parts)
+        values = _reported(problem, carry.applied_to(problem.objective, carry.reference), landing.reading)
         totals, changes = fetched(_totals_and_changes(kernels, values, carry.reported, part, n_parts=n_parts))
         carry = carry._replace(reported=values)
     scene = Scene(carry.applied_to(problem.objective, carry.parameters), scores, part, n_parts)

@@ -27,7 +27,7 @@ from jaxboost.loss import Loss, LossLike, loss_name
 from jaxboost.metrics.names import AnyMetric
 from jaxboost.metrics.scorers import Scorer, bind_scorer
 from jaxboost.model.model import Model
-from jaxboost.objective.binding import bind, bind_hooks, prepared_loss
+from jaxboost.objective.binding import bind, bind_hooks, for_fixed_targets, prepared_loss
 from jaxboost.objective.check.screen import screen_loss
 from jaxboost.objective.hooks import Hooks
 from jaxboost.objective.seam import Objective
@@ -126,8 +126,10 @@ def precision_of(data: Dataset) -> Iterator[None]:
         yield
 
 
-def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, AnyMetric]) -> Setup:
-    """Check the loss and the settings against the data, and trace them."""
+def set_up(
+    data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, AnyMetric], *, keeps_y: bool = True
+) -> Setup:
+    """Check the loss and the settings against the data, and trace them. Unless it `keeps_y`, for any targets."""
     if not isinstance(config, Config):
         raise TypeError(_WRONG_ARGUMENTS)
     readable, rows = data.on_host(), data.rows
@@ -140,6 +142,7 @@ def set_up(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, 
             chosen = ShardedKernels(chosen, data.layout.mesh)
         plan = make_plan(config, readable, n_outputs, chosen)
         objective = bind(loss, rows, n_outputs, chosen, hessian=plan.solver.needs_hessian)
+        objective = for_fixed_targets(objective, readable.rows) if keeps_y else objective
         hooks = bind_hooks(loss, data, n_outputs)
         screen_loss(loss, rows, n_outputs)
         scorers = tuple(bind_scorer(metric, loss, objective, readable, n_outputs) for metric in metrics.values())
@@ -160,16 +163,18 @@ class Started(NamedTuple):
     start: Start
 
 
-def started(data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, AnyMetric]) -> Started:
+def started(
+    data: Dataset, loss: LossLike, config: Config, metrics: Mapping[str, AnyMetric], *, keeps_y: bool = True
+) -> Started:
     """Set up and find the start, in float64 if the loss turns out to need that and can have it."""
     with precision_of(data):
-        setup = set_up(data, loss, config, metrics)
+        setup = set_up(data, loss, config, metrics, keeps_y=keeps_y)
         start = start_on(setup, data)
         setup = setup.suited_to(start, config)
     if is_transformed():
         return Started(data, setup, start)
     if data.layout.dtype != np.float64 and np.asarray(start.needs_precision):
-        return started(data.widened(), loss, config, metrics)
+        return started(data.widened(), loss, config, metrics, keeps_y=keeps_y)
     if np.asarray(start.is_unbounded):
         name = loss_name(setup.loss(setup.objective.parameters))
         raise ValueError(f"The loss {name} has no minimum: it falls without end as the score moves. {NO_MINIMUM}")

@@ -33,8 +33,15 @@ class Problem(NamedTuple):
 
     @property
     def loss_changes(self) -> bool:
-        """Whether the loss differs from round to round, so that one round's last pass cannot begin the next."""
+        """Whether the loss that a round trains on is not the one that is reported, on all the rows."""
         return self.hooks.change_parameters or self.objective.is_random or self.objective.kind is BATCH
+
+    @property
+    def reads_afresh(self) -> Small:
+        """Whether the loss differs from round to round, so that one round's last pass cannot begin the next."""
+        if self.hooks.change_parameters or self.objective.is_random:
+            return True
+        return self.objective.kind is BATCH and self.plan.subsample < 1
 
     def on_part(self, objective: Objective, part: int) -> Objective:
         """An objective that counts only one part of the rows."""
@@ -44,7 +51,7 @@ class Problem(NamedTuple):
 class Carry(NamedTuple):
     """What changes."""
 
-    reading: Reading  # at the present scores; if the loss changes, only its `scores` are of use
+    reading: Reading  # at the present scores; if the problem `reads_afresh`, only its `scores` are of use
     reported: Small  # (rows,) if the loss changes, the values under `reference`
     roles: Small  # (rows,) before any sampling
     round: Small
@@ -138,7 +145,9 @@ def refreshed(problem: Problem, carry: Carry) -> Carry:
     reading = problem.on_part(objective, TRAIN) if objective.kind is BATCH else objective
     reported = None
     if problem.loss_changes:
-        reported = objective.replace(parameters=carry.reference).values_by_part(scores, rows.part, n_parts)
+        reported = objective.replace(parameters=carry.reference).values_by_part(
+            scores, rows.part, problem.plan.reported_parts
+        )
     return carry._replace(
         reading=reading.replace(parameters=carry.parameters).read(scores),
         reported=reported,

@@ -7,6 +7,7 @@ Derivatives are taken before tracing. What a custom rule does is then in the tra
 operation.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -26,36 +27,41 @@ from jaxboost.compiler.pytrees import is_key
 _JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 
 
+@functools.lru_cache(1024)
+def _type_name(aval: jax.core.AbstractValue) -> str:
+    return aval.str_short()
+
+
 def _describe_jaxpr(jaxpr: Jaxpr) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, Literal):
-            return _describe(np.asarray(atom.val))
-        return numbers.setdefault(atom, len(numbers)), atom.aval.str_short()
+            return describe(np.asarray(atom.val))
+        return numbers.setdefault(atom, len(numbers)), _type_name(atom.aval)
 
     def step(equation: JaxprEqn) -> Hashable:
         parameters = equation.params
         if equation.primitive.name in CUSTOM_RULES:  # evaluating it does not use the rule, a new object each time
             parameters = {"call": parameters["call_jaxpr"]}
-        return equation.primitive.name, _describe(parameters), *map(name, [*equation.invars, *equation.outvars])
+        return equation.primitive.name, describe(parameters), *map(name, [*equation.invars, *equation.outvars])
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     return inputs, tuple(map(step, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
 
 
-def _describe(value: Any) -> Hashable:
+def describe(value: Any) -> Hashable:
     """A value that is equal for two parts of traces exactly when they compute the same."""
     if hasattr(value, "eqns"):
-        return _describe_jaxpr(getattr(value, "jaxpr", value)), _describe(getattr(value, "consts", ()))
+        return _describe_jaxpr(getattr(value, "jaxpr", value)), describe(getattr(value, "consts", ()))
     if isinstance(value, np.ndarray | Array):
         if is_key(value):
-            return str(value.dtype), _describe(jax.random.key_data(value))
+            return str(value.dtype), describe(jax.random.key_data(value))
         return value.shape, str(value.dtype), np.asarray(value).tobytes()
     if isinstance(value, dict):
-        return tuple((key, _describe(item)) for key, item in value.items())
+        return tuple((key, describe(item)) for key, item in value.items())
     if isinstance(value, tuple | list):
-        return tuple(map(_describe, value))
+        return tuple(map(describe, value))
     return value
 
 
@@ -74,6 +80,11 @@ class Key:
 
 
 _keys: weakref.WeakValueDictionary[Hashable, Key] = weakref.WeakValueDictionary()
+
+
+def key_of(description: Hashable) -> Key:
+    """The one key for this description."""
+    return _keys.setdefault(description, Key(description))
 
 
 @dataclass(frozen=True)
@@ -119,6 +130,6 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
         constants = tuple(c if isinstance(c, Array) else jax.device_put(np.array(c)) for c in closed.consts)
         results = jax.tree.structure(returned)
         description = _describe_jaxpr(jaxpr), results
-    key = _keys.setdefault(description, Key(description))
+    key = key_of(description)
     rules = object() if any(map(_has_users_rule, equations(jaxpr))) else None
     return Traced(constants, Code(jaxpr, results, key, rules))

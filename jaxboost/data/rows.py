@@ -93,7 +93,7 @@ def _stack(pieces: Sequence[np.ndarray], size: int, dtype: DTypeLike, fill: int 
 
 
 def _members(group: np.ndarray, n_devices: int) -> list[np.ndarray]:
-    """Each group's rows, padded only to the next power of two, with one array for each such size.
+    """Each group's rows, with one array for all the sizes up to each power of two, padded to fit its longest.
 
     Some groups are listed twice, so that the devices have as many each. Both listings give their rows the same values.
     """
@@ -102,7 +102,8 @@ def _members(group: np.ndarray, n_devices: int) -> list[np.ndarray]:
     widths = np.where(counts > 0, 2 ** np.ceil(np.log2(np.maximum(counts, 8))).astype(int), 0)
     members = []
     for width in np.unique(widths[widths > 0]):
-        chosen, places = np.flatnonzero(widths == width), np.arange(width)
+        chosen, step = np.flatnonzero(widths == width), max(width // 8, 16)  # whole vectors, in one of a few widths
+        places = np.arange(min(-(-counts[chosen].max() // step) * step, width))
         chosen = np.resize(chosen, len(chosen) + -len(chosen) % n_devices)
         rows = order[np.minimum(firsts[chosen, None] + places, len(order) - 1)]
         members.append(np.where(places < counts[chosen, None], rows, -1).astype(np.int32))

@@ -59,6 +59,9 @@ def restore_loss(entry: dict[str, Any], arrays: list[np.ndarray], given: Any) ->
     else:
         return (DetachedLinkLoss if entry["link"] else DetachedLoss)(str(entry["name"]), _Frozen(entry), values)
 
+    if isinstance(loss, losses.Cox):  # in jaxboost 0.1 it kept its training rows' times, which it no longer needs
+        values.pop("event_times", None)
+        entry = entry | {"fields": {name: value for name, value in entry["fields"].items() if name != "event_times"}}
     mismatch = f"The model was fitted with the loss {entry['name']}, and {loss_name(loss)}"
     if entry["link"] and not overrides(loss, "predict"):
         raise TypeError(f"{mismatch} lacks its predict method, the inverse link.")
@@ -67,4 +70,4 @@ def restore_loss(entry: dict[str, Any], arrays: list[np.ndarray], given: Any) ->
     loss = with_fields(loss, {name: _from_json(value) for name, value in entry["fields"].items()})
     if list(_leaves(loss)) != list(values):
         raise TypeError(f"{mismatch} has the values {list(_leaves(loss))} in place of its {list(values)}.")
-    return Form.of(loss).holding_concrete(arrays)
+    return Form.of(loss).holding_concrete([arrays[entry["leaves"].index(name)] for name in values])

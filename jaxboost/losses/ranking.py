@@ -1,6 +1,8 @@
 """Losses on the order of the rows in each group, such as a query's documents. Fit them with `group=`."""
 
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +11,12 @@ from jax import Array
 
 from jaxboost.loss import GroupLoss
 from jaxboost.losses.domain import require_count, require_targets, target_array
+from jaxboost.losses.ordering import ascending, greatest_first, sort_keys
 
 MOST_RELEVANCE = 31
+_AT_ONCE = 3  # leaders, whose pairs then stay in a CPU's cache
+_NEAR = 0.01  # added to the distance between a pair's scores, which its weight is divided by
+_WIDEST = 80  # scores further than this below a group's best are drawn in, since exp would be 0 for them
 
 
 class RankingLoss(GroupLoss):
@@ -37,9 +43,12 @@ def discounts(n_places: int, dtype: np.dtype) -> np.ndarray:
 
 
 class LambdaRank(RankingLoss):
-    """The log loss of each pair's order, weighted by how much swapping the pair would change NDCG (Burges, 2010).
+    """One less NDCG, with the gradients of LambdaRank (Burges, 2010) in place of its own, which are zero.
 
-    A row's gain is `2**y - 1`. The work for a group is its size times `truncation`.
+    Each pair of rows is pushed toward its right order as by a log loss, weighted by how much swapping it would change
+    NDCG. As in LightGBM, pairs count more the closer their scores, since a short step can swap those, and a group's
+    total push grows only as a logarithm. A row's gain is `2**y - 1`, and tied rows are ranked worst first. The work
+    for a group is its size times `truncation`.
 
     Attributes:
         truncation: NDCG counts this many places, so each pair has a member among them.
@@ -51,27 +60,81 @@ class LambdaRank(RankingLoss):
         require_count(self, "truncation", 1)
 
     def __call__(self, raw: Array, y: Array, mask: Array) -> Array:  # type: ignore[override]
-        _, stake, margin = self._pairs(raw, y, mask)
-        return jnp.sum(stake * jax.nn.softplus(-margin))
+        return _shortfall(self.truncation, raw, y, mask)
 
     def curvature(self, raw: Array, y: Array, mask: Array) -> Array:  # type: ignore[override]
-        """The Hessian's exact diagonal."""
-        leaders, stake, margin = self._pairs(raw, y, mask)
-        each = stake * jax.nn.sigmoid(margin) * jax.nn.sigmoid(-margin)
-        return each.sum(0).at[leaders].add(each.sum(1))
+        """The diagonal of the Hessian of the pairs' log losses, with their weights held fixed."""
+        return _lambdas(self.truncation, raw, y, mask).curvature
 
-    def _pairs(self, raw: Array, y: Array, mask: Array) -> tuple[Array, Array, Array]:
-        """The leading rows, and for each with every row behind it, the NDCG at stake and the better row's lead."""
-        count, raw = min(self.truncation, len(raw)), jnp.where(mask, raw, 0)
-        places, gains = jnp.arange(count), relevance_gains(y, mask, raw.dtype)
-        discounts = 1 / jnp.log2(places.astype(raw.dtype) + 2)
-        ideal = jax.lax.top_k(gains, count)[0] @ discounts
-        leaders = jax.lax.top_k(jnp.where(mask, jax.lax.stop_gradient(raw), -jnp.inf), count)[1]
-        place = jnp.full(len(raw), count).at[leaders].set(places)
-        drop = discounts[:, None] - jnp.append(discounts, 0)[place][None]
-        better = (gains[leaders, None] - gains[None]) / jnp.where(ideal > 0, ideal, 1)
-        stake = jnp.where((drop > 0) & mask[None], jnp.abs(better) * drop, 0)
-        return leaders, stake, jnp.sign(better) * (raw[leaders, None] - raw[None])
+
+class _Lambdas(NamedTuple):
+    shortfall: Array
+    gradient: Array
+    curvature: Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _shortfall(truncation: int, raw: Array, y: Array, mask: Array) -> Array:
+    return _lambdas(truncation, raw, y, mask).shortfall
+
+
+@_shortfall.defjvp
+def _with_lambdas(truncation: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    found = _lambdas(truncation, *primals)
+    return found.shortfall, (found.gradient * tangents[0]).sum()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _lambdas(truncation: int, raw: Array, y: Array, mask: Array) -> _Lambdas:
+    gains, worth = relevance_gains(y, mask, raw.dtype), discounts(min(truncation, len(raw)), raw.dtype)
+    ideal = (greatest_first(gains)[: len(worth)] * worth).sum()
+    gains /= jnp.where(ideal > 0, ideal, 1)
+    behind = jnp.where(mask, jnp.where(mask, raw, -jnp.inf).max() - raw, 0)
+    # The grade takes the place of a key's last bits, and so decides between rows that are tied, or all but tied.
+    keys, grades = sort_keys(jnp.where(mask, behind, jnp.inf)), jnp.ceil(jnp.where(mask, y, 0).astype(raw.dtype))
+    leaders = ascending(keys & ~MOST_RELEVANCE | grades.astype(keys.dtype))[0][: len(worth)]
+
+    def of_leaders(values: Array | np.ndarray) -> Array:
+        return jnp.zeros_like(raw).at[leaders].set(values, unique_indices=True)
+
+    discount = jnp.where(mask, of_leaders(worth), 1)  # padding is behind no leader
+    rows = _Rows(gains, discount, behind, jnp.exp(-jnp.minimum(behind, _WIDEST)))
+    leading = _Rows(gains[leaders], jnp.asarray(worth), behind[leaders], 1 / rows.strength[leaders])
+    (push, bend), (own_push, own_bend) = _pair_sums(leading, rows, jnp.where(behind.max() > 0, _NEAR, 1))
+    gradient, curvature = push - of_leaders(own_push), bend + of_leaders(own_bend)
+
+    total = jnp.maximum(2 * curvature.sum(), jnp.finfo(raw.dtype).eps)
+    damping = jnp.log1p(total) / (total * math.log(2))
+    shortfall = jnp.where(ideal > 0, 1 - (leading.gain * worth).sum(), 0)
+    return _Lambdas(shortfall, damping * gradient, damping * curvature)
+
+
+class _Rows(NamedTuple):
+    gain: Array  # over the ideal DCG
+    discount: Array
+    behind: Array  # the best score
+    strength: Array  # exp of the score, so that no pair needs an exp of its own; for a leader, the inverse of that
+
+
+_Sums = tuple[Array, Array]  # of first and second derivatives
+
+
+def _pair_sums(leaders: _Rows, rows: _Rows, near: Array) -> tuple[_Sums, _Sums]:
+    """Pair each leader with each row behind it. Returns the sums for each row, and those for each leader."""
+
+    def add(sums: _Sums, some: _Rows) -> tuple[_Sums, _Sums]:
+        stake = (some.gain - rows.gain) * jnp.maximum(some.discount - rows.discount, 0)
+        distance = near + abs(some.behind - rows.behind)
+        odds = jnp.minimum(some.strength * rows.strength, 1)  # that the row behind is the better
+        # Each of these ends in its one division, so XLA stores nothing else of their size.
+        push = stake * jnp.where(stake > 0, odds, 1) / (distance * (1 + odds))
+        bend = abs(stake) * odds / (distance * (1 + odds) ** 2)
+        return (sum(push, sums[0]), sum(bend, sums[1])), (push.sum(1), bend.sum(1))
+
+    count, zeros = len(leaders.gain), jnp.zeros_like(rows.gain)
+    batches = jax.tree.map(lambda each: jnp.pad(each, (0, -count % _AT_ONCE)).reshape(-1, _AT_ONCE, 1), leaders)
+    of_rows, of_leaders = jax.lax.scan(add, (zeros, zeros), batches)
+    return of_rows, (of_leaders[0].ravel()[:count], of_leaders[1].ravel()[:count])
 
 
 class ListNet(RankingLoss):

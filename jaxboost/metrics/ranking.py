@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxboost.losses.ordering import ascending, tied_spans, totals_before
+from jaxboost.losses.ordering import ascending, greatest_first, tied_spans, totals_before
 from jaxboost.losses.ranking import MOST_RELEVANCE, discounts, relevance_gains
 from jaxboost.metrics.base import Link, ReadyMade, Sample, Setting
 
@@ -67,5 +67,5 @@ class NDCG(ReadyMade):
         first, end = tied_spans(keys)
         before = totals_before(worth)
         gained = (gains[order] * (before[end] - before[first]) / (end - first)).sum()
-        ideal = (gains[ascending(-gains)[0]] * worth).sum()
+        ideal = (greatest_first(gains) * worth).sum()
         return jnp.where(ideal > 0, gained / ideal, 1)

@@ -63,7 +63,7 @@ class FunctionScorer:
     def by_part(self, scene: Scene) -> Small:
         targets = scene.loss.targets._replace(seed=None)
         metric = self.objective.replace(domain=scene.loss.domain, targets=targets).seeded(np.uint32(0))
-        values = metric.values_by_part(scene.scores, scene.part, scene.n_parts)
+        values = metric.values_by_part(scene.scores, scene.part, range(scene.n_parts))
         arguments = metric.kernels, values, metric.targets, scene.part
         return fetched(_means(*arguments, kind=metric.kind, n_parts=scene.n_parts))
 

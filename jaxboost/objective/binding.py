@@ -14,6 +14,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxboost import limits
 from jaxboost.compiler.batching import without_indexing
 from jaxboost.compiler.derivatives import value_and_gradient
+from jaxboost.compiler.hoisting import hoisted, without_repeats
 from jaxboost.compiler.programs import inlined
 from jaxboost.compiler.pytrees import Form, plain
 from jaxboost.compiler.tracing import Traced, trace
@@ -33,7 +34,7 @@ from jaxboost.loss import (
     overrides,
 )
 from jaxboost.objective.hooks import Hooks
-from jaxboost.objective.kinds import BATCH, GROUP, ROW, Seeded, targets_of
+from jaxboost.objective.kinds import BATCH, GROUP, ROW, Seeded, Slopes, targets_of
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Objective, Parameters
 from jaxboost.objective.trained import Training, trace_training, trained_mask
@@ -116,8 +117,10 @@ class _Binding:
     def metric(self, *arguments: Any) -> tuple[Array, None]:
         return self.value(*arguments), None
 
-    def slopes(self, parameters: Parameters, raw: Array, *rest: Any) -> tuple[Array, Array]:
-        return value_and_gradient(lambda raw: self.value(parameters, raw, *rest), raw)
+    def slopes(self, parameters: Parameters, raw: Array, *rest: Any) -> tuple[Array, Slopes]:
+        value, gradient = value_and_gradient(lambda raw: self.value(parameters, raw, *rest), raw)
+        with_curvature = self.kind is not ROW and overrides(self.loss, "curvature")
+        return value, Slopes(gradient, self.curvature(parameters, raw, *rest) if with_curvature else None)
 
     def curvature(self, parameters: Parameters, *arguments: Any) -> Array:
         return _curvature(self.form.holding(parameters), *arguments)
@@ -181,12 +184,26 @@ def bind(loss: Loss, rows: Rows, n_outputs: int, kernels: Kernels, *, hessian: b
     binding, gives_curvature = _Binding(loss, rows, n_outputs), overrides(loss, "curvature")
     with _explained(loss, n_outputs):
         slopes = binding.traced(binding.slopes)
-        curvature = binding.traced(binding.curvature) if gives_curvature else None
+        curvature = binding.traced(binding.curvature) if gives_curvature and binding.kind is ROW else None
+        if gives_curvature and binding.kind is not ROW:
+            slopes = curvature = without_repeats(slopes)
         needs_product = hessian and not gives_curvature
         product = _second_derivative(binding) if needs_product else None
         learned = binding.traced(binding.learned_slopes) if any(learned_mask(loss)) else None
     _require_weights_count(binding, slopes)
     return Objective(slopes, curvature, product, learned, binding.parameters, kernels, binding.kind, is_random(loss))
+
+
+def for_fixed_targets(objective: Objective, rows: Rows) -> Objective:
+    """The objective for these rows alone. What a batch loss works out from `y`, such as its order, is done now."""
+    if objective.kind is not BATCH:
+        return objective
+    first = len(objective.parameters) + 1  # of the arguments, after the scores
+    fixed = dict(enumerate(jax.tree.leaves(rows.y), first))
+    traces = objective.slopes, objective.hessian_product, objective.learned_slopes
+    slopes, product, learned = (traced and hoisted(traced, fixed) for traced in traces)
+    curvature = objective.own_curvature and slopes
+    return objective.replace(slopes=slopes, own_curvature=curvature, hessian_product=product, learned_slopes=learned)
 
 
 def _second_derivative(binding: _Binding) -> Traced | None:

@@ -31,6 +31,7 @@ class Geometry(NamedTuple):
     trusted: Small  # whether Newton's step meant anything
     directions: Small | None
     mixing: Small | None  # (K, K) from `mixing_pattern`
+    jumps: Small | None  # from `value_jumps`
 
 
 class Site(NamedTuple):
@@ -130,7 +131,7 @@ def _given(curvature: Array, directions: Array | None, *, whole: bool) -> list[P
 def read_hessian(objective: Objective, here: Reading, nudges: Nudges, *, apart: bool, whole: bool) -> list[Probe]:
     """The loss's own `curvature` if it has one, and else the response to nudging the outputs `apart` or together."""
     if objective.own_curvature is not None:
-        return _given(objective.given_curvature(here.scores), nudges.directions, whole=whole)
+        return _given(objective.given_curvature(here), nudges.directions, whole=whole)
     if not apart:
         return [_probe(_response(objective, here, nudges, None), nudges, None, whole=False)]
     return each(lambda k: _probe(_response(objective, here, nudges, k), nudges, k, whole=whole), len(nudges.sizes))

@@ -4,6 +4,7 @@ These are the only functions that hold a loss's graph, each of them once. Every 
 parameters, the scores (K, rows) and the `Targets`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,11 +48,18 @@ def _y(targets: Targets) -> Any:
     return Seeded(targets.y, hash_bits(targets.seed, jnp.arange(len(targets.weight), dtype=jnp.int32)))
 
 
+class Slopes(NamedTuple):
+    """A loss's derivatives by the scores."""
+
+    gradient: Array
+    curvature: Array | None  # a group's or a batch's own, which shares most of its work with the gradient
+
+
 class Kind:
     """A subclass says how to apply a trace, and how to weight what it gives."""
 
     def _apply(self, function: Callable[..., Any], raw: Array, targets: Targets, *by_row: Array) -> tuple[Any, Any]:
-        """Apply `function(raw, y, ..., *by_row)`, which gives a number and an array with an entry for each score.
+        """Apply `function(raw, y, ..., *by_row)`, which gives a number and arrays with an entry for each score.
 
         Returns them with rows last, the number repeated for each row that it covers. Either may be None.
         """
@@ -64,13 +72,13 @@ class Kind:
     def _gradient_weight(self, targets: Targets) -> Array:
         return targets.weight
 
-    def slopes(self, traced: Traced, parameters: Any, scores: Array, targets: Targets) -> tuple[Array, Array | None]:
-        """The weighted values and, unless the trace is a metric's, gradient."""
-        values, gradient = self._apply(lambda *unit: traced(parameters, *unit), _raw(scores, targets), targets)
-        if gradient is not None:
-            gradient = jnp.where(jnp.isfinite(values)[None], gradient, jnp.nan)
-            gradient = _weighted(gradient, self._gradient_weight(targets))
-        return _weighted(values, self.shares(targets)), gradient
+    def slopes(self, traced: Traced, parameters: Any, scores: Array, targets: Targets) -> tuple[Array, Slopes | None]:
+        """The weighted values and, unless the trace is a metric's, their derivatives."""
+        values, slopes = self._apply(lambda *unit: traced(parameters, *unit), _raw(scores, targets), targets)
+        if slopes is not None:
+            slopes = slopes._replace(gradient=jnp.where(jnp.isfinite(values)[None], slopes.gradient, jnp.nan))
+            slopes = jax.tree.map(functools.partial(_weighted, weight=self._gradient_weight(targets)), slopes)
+        return _weighted(values, self.shares(targets)), slopes
 
     def curvature(self, traced: Traced, parameters: Any, scores: Array, targets: Targets, *by_row: Array) -> Array:
         """The weighted result of a trace that gives only an array."""
@@ -118,44 +126,54 @@ class _Row(Kind):
         return _weighted(values, targets.weight), kernels.row_sums(_weighted(gradient, targets.weight))
 
 
+def _of_members(values: Array, members: Array) -> Array:
+    """From (rows, ...) to (groups, size, ...). A group's padding repeats its first row."""
+    rows = jnp.where(members < 0, members[:, :1], members)
+    return jnp.asarray(values).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 class _Group(Kind):
-    """A group's weight is the mean of its rows'. Its traces take a list of arguments, one for each size of group."""
+    """A group's weight is the mean of its rows'. Its traces take and give lists, an item for each size of group."""
 
     def _gathered(self, raw: Array, targets: Targets, by_row: tuple[Array, ...]) -> list[tuple[Any, ...]]:
         sizes = []
         for members in targets.members:
-            rows = jnp.where(members < 0, members[:, :1], members)
-            mask = (members >= 0) & (targets.weight[rows] > 0)
-            y = jax.tree.map(lambda values, rows=rows: values[rows], _y(targets))
-            sizes.append((_jittered(raw.T[rows], mask, targets.jitter), y, mask, *(each.T[rows] for each in by_row)))
+            arrays = raw.T, _y(targets), targets.weight, *(each.T for each in by_row)
+            scores, y, weight, *rest = jax.tree.map(functools.partial(_of_members, members=members), arrays)
+            mask = (members >= 0) & (weight > 0)
+            sizes.append((_jittered(scores, mask, targets.jitter), y, mask, *rest))
         return sizes
 
     def _scattered(self, per_member: list[Array], targets: Targets) -> Array:
         """From (groups, size, ...) for each size to (..., rows)."""
-        n_rows, trailing = len(targets.weight), per_member[0].shape[2:]
-        rows = jnp.concatenate([jnp.where(members < 0, n_rows, members).ravel() for members in targets.members])
-        values = jnp.concatenate([each.reshape(-1, *trailing) for each in per_member])
-        return jnp.zeros((n_rows, *trailing), values.dtype).at[rows].set(values, mode="drop").T
+        members, n_rows = jnp.concatenate([each.ravel() for each in targets.members]), len(targets.weight)
+        # Only integers are scattered, and once for all the results of a pass. Padding rows are in no group.
+        nowhere, places = len(members) + jnp.arange(n_rows, dtype=jnp.int32), jnp.arange(len(members), dtype=jnp.int32)
+        place = nowhere.at[members].set(places, mode="drop", wrap_negative_indices=False)
+        values = jnp.concatenate([each.reshape(-1, *each.shape[2:]) for each in per_member])
+        return values.at[place].get(mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False).T
 
     def _repeated(self, per_group: list[Array], targets: Targets) -> Array:
         """From (groups, ...) for each size to (..., rows)."""
         pairs = zip(per_group, targets.members, strict=True)
         return self._scattered([values[:, None].repeat(members.shape[1], 1) for values, members in pairs], targets)
 
-    def _group_sums(self, values: Array, targets: Targets) -> Array:
-        sums = [jnp.where(members >= 0, values[members], 0).sum(1) for members in targets.members]
-        return self._repeated(sums, targets)
+    def _weights(self, targets: Targets) -> list[tuple[Array, Array]]:
+        """For each size, each group's total weight, and the number of its rows that have any, or 1."""
+        weights = [jnp.where(members >= 0, _of_members(targets.weight, members), 0) for members in targets.members]
+        return [(each.sum(1), jnp.maximum((each > 0).astype(each.dtype).sum(1), 1)) for each in weights]
 
     def shares(self, targets: Targets) -> Array:
-        counted = (targets.weight > 0).astype(targets.weight.dtype)
-        return targets.weight / jnp.maximum(self._group_sums(counted, targets), 1)
+        return targets.weight * self._repeated([1 / count for _, count in self._weights(targets)], targets)
 
     def _gradient_weight(self, targets: Targets) -> Array:
-        return jnp.where(targets.weight > 0, self._group_sums(self.shares(targets), targets), 0)
+        means = self._repeated([total / count for total, count in self._weights(targets)], targets)
+        return jnp.where(targets.weight > 0, means, 0)
 
     def _apply(self, function: Callable[..., Any], raw: Array, targets: Targets, *by_row: Array) -> tuple[Any, Any]:
         values, arrays = function(self._gathered(raw, targets, by_row))
-        return values and self._repeated(values, targets), arrays and self._scattered(arrays, targets)
+        arrays = jax.tree.map(lambda each: self._scattered(each, targets), arrays, is_leaf=lambda x: type(x) is list)
+        return values and self._repeated(values, targets), arrays
 
     def learned_slopes(
         self, traced: Traced, parameters: Any, scores: Array, targets: Targets, kernels: Kernels
@@ -175,8 +193,8 @@ class _Batch(Kind):
         return _jittered(raw.T, targets.weight > 0, targets.jitter), _y(targets), targets.weight
 
     def _apply(self, function: Callable[..., Any], raw: Array, targets: Targets, *by_row: Array) -> tuple[Any, Any]:
-        value, array = function(*self._arguments(raw, targets), *(each.T for each in by_row))
-        return None if value is None else jnp.broadcast_to(value, raw.shape[1:]), None if array is None else array.T
+        value, arrays = function(*self._arguments(raw, targets), *(each.T for each in by_row))
+        return None if value is None else jnp.broadcast_to(value, raw.shape[1:]), jax.tree.map(jnp.transpose, arrays)
 
     def learned_slopes(
         self, traced: Traced, parameters: Any, scores: Array, targets: Targets, kernels: Kernels

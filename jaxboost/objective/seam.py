@@ -5,7 +5,7 @@ here, whatever the loss sees.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -30,14 +30,19 @@ class Reading(NamedTuple):
     scores: Small  # (K, rows) the start plus the trees: before any link into the domain, and without the offset
     values: Small  # (rows,)
     gradient: Small  # (K, rows) by `scores`; NaN in a row whose value is not finite
+    curvature: Small | None = None  # (K, rows) where it comes with the gradient: see `Slopes`
 
 
-def rises(before: Reading, after: Reading) -> Small:
-    """How much each row's value rose. What its rounding leaves in doubt, as for an outlier, is told from the slopes."""
+def rises(before: Reading, after: Reading, jumps: Small | None = None) -> Small:
+    """How much each row's value rose. What its rounding leaves in doubt, as for an outlier, is told from the slopes.
+
+    If the value `jumps`, all of the rise is.
+    """
     rise = after.values - before.values
     by_slopes = ((before.gradient + after.gradient) * (after.scores - before.scores)).sum(0) / 2
     doubt = 4 * np.finfo(rise.dtype).eps * abs(before.values)
-    return rise + held_fixed(xp.clip(by_slopes - rise, -doubt, doubt))
+    rise = rise + held_fixed(xp.clip(by_slopes - rise, -doubt, doubt))
+    return rise if jumps is None else xp.where(jumps, by_slopes, rise)
 
 
 @jax.tree_util.register_dataclass
@@ -45,8 +50,8 @@ def rises(before: Reading, after: Reading) -> Small:
 class Objective:
     """A loss on a set of rows. Each of its traces takes `(parameters, ...)` and one row, group or batch."""
 
-    slopes: Traced  # gives the value and the gradient; for a metric, the value alone
-    own_curvature: Traced | None
+    slopes: Traced  # gives the value and the `Slopes`; for a metric, the value alone
+    own_curvature: Traced | None  # for a group or a batch, `slopes` again
     hessian_product: Traced | None  # only for a solver that asks for it, and a loss that has a second derivative
     learned_slopes: Traced | None  # gives the value and its gradient by the learned parameters
     parameters: Parameters
@@ -94,18 +99,19 @@ class Objective:
 
     def read(self, scores: Array) -> Reading:
         """One pass over the rows."""
-        values, gradient = self._apply(self.kind.slopes, self.slopes, scores)
-        return Reading(scores, values, self._chained(scores, gradient))
+        values, (gradient, curvature) = self._apply(self.kind.slopes, self.slopes, scores)
+        return Reading(scores, values, self._chained(scores, gradient), self._chained_twice(scores, curvature))
 
     def values(self, scores: Array) -> Array:
         """The `values` of a reading. It is all that a metric has."""
         return self._apply(self.kind.slopes, self.slopes, scores)[0]
 
-    def given_curvature(self, scores: Array) -> Array:
+    def given_curvature(self, here: Reading) -> Array:
         """What the loss's `curvature` method gives: (K, rows), or (K, K, rows)."""
         assert self.own_curvature is not None
-        curvature = self._apply(self.kind.curvature, self.own_curvature, scores)
-        return curvature if self.domain is None else _chained_twice(self.domain, scores, curvature)
+        if here.curvature is not None:
+            return here.curvature
+        return self._chained_twice(here.scores, self._apply(self.kind.curvature, self.own_curvature, here.scores))
 
     def times_hessian(self, scores: Array, direction: Array) -> Array:
         """The exact Hessian times `direction`. A link's own curvature is left out, as in Gauss-Newton."""
@@ -118,12 +124,15 @@ class Objective:
         assert self.learned_slopes is not None
         return self._apply(self.kind.learned_slopes, self.learned_slopes, scores, self.kernels)
 
-    def values_by_part(self, scores: Array, part: Array, n_parts: int) -> Array:
-        """Each row's value as a member of its own part, such as the training or the held-out rows."""
+    def values_by_part(self, scores: Array, part: Array, labels: Iterable[int], known: Array | None = None) -> Array:
+        """Each row's value as a member of its own part, such as the training or the held-out rows.
+
+        A batch loss takes a pass for each part, so it gives only those with these `labels`, added to any `known` ones.
+        """
         if self.kind is not BATCH:
             return self.values(scores)
-        values = _no_values(self.weight)
-        for label in range(n_parts):
+        values = _no_values(self.weight) if known is None else known
+        for label in labels:
             values = _sum(values, self.weighted(within_part(self.weight, part, label)).values(scores))
         return values
 
@@ -132,6 +141,9 @@ class Objective:
 
     def _chained(self, scores: Array, values: Array) -> Array:
         return values if self.domain is None else _chained(self.domain, scores, values)
+
+    def _chained_twice(self, scores: Array, curvature: Small | None) -> Small:
+        return curvature if self.domain is None or curvature is None else _chained_twice(self.domain, scores, curvature)
 
 
 @piece

@@ -110,17 +110,6 @@ def aft_case(name, family):
     return Case(loss, INTERVALS, values, lambda raw: times(raw).median(), backwards, {"distribution": "gamma"})
 
 
-def lambdarank(raw):
-    def dcg(order):
-        return ((2.0 ** GRADES[order[:4]] - 1) / np.log2(np.arange(4) + 2)).sum()
-
-    order, total = np.argsort(-raw[MASK]), 0
-    for i, j in zip(*np.nonzero(GRADES[MASK, None] > GRADES[None, MASK]), strict=True):
-        swapped = np.where(order == i, j, np.where(order == j, i, order))
-        total += abs(dcg(order) - dcg(swapped)) * log_loss(raw[i] - raw[j], 1)
-    return total / dcg(np.argsort(-GRADES[MASK]))
-
-
 WIDE, LABELS = np.c_[REAL, POSITIVE], np.c_[BINARY, GRADES / 3]
 SOFT = special.softmax(WIDE, 1)
 NOT_FINITE = np.append(REAL[1:], np.nan)
@@ -281,9 +270,6 @@ CASES = {
     "log-normal times": aft_case("normal", stats.lognorm),
     "log-logistic times": aft_case("logistic", stats.fisk),
     "weibull times": aft_case("extreme", stats.weibull_min),
-    "lambdarank": Case(
-        losses.LambdaRank(4), GRADES, lambdarank, bad_y=-GRADES, bad_fields={"truncation": 0}, exact_curvature=True
-    ),
     "listnet": Case(
         losses.ListNet(),
         GRADES,
@@ -292,6 +278,7 @@ CASES = {
         exact_curvature=True,
     ),
 }
+ELSEWHERE = {"LambdaRank"}  # its gradient is not that of its value: see test_ordered.py
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -303,7 +290,7 @@ def finite_differences(function, raw, step, signs):
 
 
 def test_every_shipped_loss_has_a_case():
-    assert {type(case.loss).__name__ for case in CASES.values()} == set(losses.__all__)
+    assert {type(case.loss).__name__ for case in CASES.values()} == set(losses.__all__) - ELSEWHERE
 
 
 @every_case

@@ -55,9 +55,8 @@ class Explorer:
     def read(self, raw: np.ndarray, weight: Any = None) -> Reading:
         """The loss at these scores on the rows that count, in NumPy, under its own or another `weight`."""
         objective = self.objective if weight is None else self.objective.weighted(weight)
-        return Reading._make(
-            np.asarray(each, float)[..., : self.data.n_rows] for each in objective.read(self.padded(raw))
-        )
+        reading = objective.read(self.padded(raw))
+        return jax.tree.map(lambda each: np.asarray(each, float)[..., : self.data.n_rows], reading)
 
     def describe(self, raw: np.ndarray, row: int) -> str:
         """A row's number, score and target, for a message."""

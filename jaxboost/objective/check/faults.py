@@ -107,7 +107,7 @@ def _checked(name: str, given: LossLike, data: Dataset, n_outputs: int | None) -
             with jax.enable_x64():
                 precise = explorer.on(data.widened())  # for finite differences
                 problems += _unbounded(precise, nearby.scores, widths) or _one_sided(explorer, start, at_start, nearby)
-                problems += [] if problems else _wrong_gradient(precise, nearby.scores, widths)
+                problems += [] if problems or start.geometry.jumps else _wrong_gradient(precise, nearby.scores, widths)
                 notes += _wrong_at_zero(precise, widths)
             notes += _remarks(explorer, start, at_start) if not problems else []
     return LossReport(name, tuple(problems), tuple(notes))
@@ -246,7 +246,7 @@ def _wrong_at_zero(explorer: Explorer, widths: np.ndarray) -> list[Finding]:
 def _hooks_at_fault(explorer: Explorer, loss: Loss, nearby: Reading) -> Iterator[Finding]:
     scores, objective, learned = explorer.padded(nearby.scores), explorer.objective, explorer.hooks.learned
     if objective.own_curvature is not None:
-        curvature = np.asarray(objective.given_curvature(scores))[..., : explorer.data.n_rows]
+        curvature = np.asarray(objective.given_curvature(objective.read(scores)))[..., : explorer.data.n_rows]
         curvature = curvature if curvature.ndim == 2 else np.diagonal(curvature).T
         if (bad := ~((curvature >= 0) & (curvature < np.inf)).all(0)).any():
             yield Finding(
@@ -297,6 +297,10 @@ def _remarks(explorer: Explorer, start: Start, at_start: Reading) -> Iterator[Fi
     if not start.geometry.trusted.all():
         yield Finding(
             "searched", "is kinked, straight or concave in many rows, so its leaves are found by line search."
+        )
+    if start.geometry.jumps:
+        yield Finding(
+            "jumps", "has a value that jumps where rows change places, so its steps are judged by its slopes."
         )
     if start.domain is not None:
         edges = ", ".join(f"({low:g}, {high:g})" for low, high in start.domain.T)

@@ -46,19 +46,21 @@ def _sums(
     roles: Array,
     leaf: Array,
     part: Array,
+    jumps: Array | None,
     *,
     n_leaves: int,
     n_parts: int,
 ) -> list[Array]:
     changes = rises(before, there)
-    by_leaf = kernels.leaf_sums(counted(changes[None], roles), leaf[:1], n_leaves)
+    judged = changes if jumps is None else rises(before, there, jumps)
+    by_leaf = kernels.leaf_sums(counted(judged[None], roles), leaf[:1], n_leaves)
     return [by_leaf, *sum_by_part(kernels, there.values, changes, part, n_parts)]
 
 
 def land(leaves: Leaves, values: Small, parts: Parts) -> Landing:
     """Add `values`, learning rate included, to the scores."""
     site, there = leaves.site, leaves.read(values)
-    arguments = site.objective.kernels, site.here, there, site.roles, leaves.leaf, parts.label
+    arguments = site.objective.kernels, site.here, there, site.roles, leaves.leaf, parts.label, site.geometry.jumps
     return Landing(there, *fetched(_sums(*arguments, n_leaves=values.shape[1], n_parts=len(parts.sizes))))
 
 

@@ -9,12 +9,13 @@ from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, stac
 from jaxboost.objective.curvature import FEW_OUTPUTS, Geometry
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, are_coupled, mixing_pattern, refined
 from jaxboost.objective.hooks import Hooks
-from jaxboost.objective.seam import Parameters, rises
+from jaxboost.objective.seam import Parameters, Reading, rises
 from jaxboost.objective.search import ratio
 from jaxboost.objective.start import revision
 from jaxboost.objective.start.derivative import differentiable
 from jaxboost.objective.start.descent import Position, descend
 from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed
+from jaxboost.objective.start.jumps import value_jumps
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey, survey
 from jaxboost.trees.domain import into_domain, no_edges, out_of_domain
@@ -90,13 +91,13 @@ def _descend_and_revise(land: Landscape, hooks: Hooks, first: Position, *, may_l
     return while_loop(lambda stage: stage.revised, advance, _Stage.at(first))
 
 
-def _lost_in_rounding(land: Landscape, position: Position) -> Small:
+def _lost_in_rounding(land: Landscape, here: Reading, position: Position) -> Small:
     """Whether the loss is not finite, or its values fail to show a short step, as differences of huge terms do."""
-    here, nudge = land.at(position.constant), position.survey.width / 32
-    there = land.at(position.constant + (nudge if position.directions is None else position.directions @ nudge))
     is_finite = xp.isfinite(here.gradient).all()  # XLA may simplify an overflow out of the values alone
     if land.objective.couples_rows:
         return ~is_finite
+    nudge = position.survey.width / 32
+    there = land.at(position.constant + (nudge if position.directions is None else position.directions @ nudge))
     # Each row's rise should lie between what its slopes at the two ends predict, as it does across a kink too.
     by_first, by_last = ((each.gradient * (there.scores - here.scores)).sum(0) for each in (here, there))
     expected, leeway = (by_first + by_last) / 2, abs(by_last - by_first) / 2
@@ -116,7 +117,8 @@ def _geometry(land: Landscape, position: Position, free: Small | None) -> Geomet
         found = survey(land, land.at(position.constant), directions, found)
         if on_host() and not mixing.any():
             directions = mixing = None
-    return Geometry(found.spread / 2, found.spread, found.trusted, directions, mixing)
+    jumps = value_jumps(land, position.constant, found.spread / 2)
+    return Geometry(found.spread / 2, found.spread, found.trusted, directions, mixing, jumps)
 
 
 def _first_position(land: Landscape, constant: Small, domain: Small, *, held: bool) -> Position:
@@ -185,11 +187,11 @@ def _on_all_rows(land: Landscape, hooks: Hooks, sampled: Position) -> Position:
     return when(sampled.held.any(), recall, position)
 
 
-def _concentration(land: Landscape, position: Position) -> Small:
+def _concentration(land: Landscape, here: Reading) -> Small:
     """The mean square of the rows' slopes over the square of their mean size: 1 if all are alike, and 1 / share if
     only a share of the rows have any."""
     weight = fetched(land.objective.weight)
-    slopes = abs(land.at(position.constant).gradient)
+    slopes = abs(here.gradient)
     slopes = ratio(slopes, land.total(slopes)[:, None]).mean(0)
     return land.total(ratio(slopes**2, weight)) * land.total(weight)
 
@@ -234,14 +236,15 @@ def find_start(land: Landscape, hooks: Hooks, free: Small | None = None, earlier
         constant = xp.where(xp.isfinite(constant), constant, position.constant)
 
     there = _adapted(sample, fixed_hooks, position)
+    here = there.at(position.constant)
     return Start(
         constant=constant,
         parameters=parameters,
         domain=land.within(position.domain).objective.domain,
         jitter=jitter,
         geometry=_geometry(there, position, held_fixed(free)),
-        concentration=_concentration(there, position),
+        concentration=_concentration(there, here),
         held=position.held,
-        needs_precision=stage.overflows | _lost_in_rounding(there, position),
+        needs_precision=stage.overflows | _lost_in_rounding(there, here, position),
         is_unbounded=stage.is_unbounded,
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxboost.compiler.programs import Small, fetched, fold, stacked, when, xp
+from jaxboost.compiler.programs import Small, fetched, fold, on_host, stacked, when, xp
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading
 from jaxboost.objective.start.landscape import Landscape
@@ -44,7 +44,7 @@ def _best(land: Landscape, present: Small, candidates: Small) -> tuple[Small, Sm
     constants = xp.concatenate([present[None], xp.where(xp.isfinite(candidates), candidates, present[None])])
 
     def judge(index: Small) -> tuple[Small, Small]:
-        _, values, gradient = land.at(constants[index])
+        _, values, gradient, _ = land.at(constants[index])
         # A lone output goes where the values are best, so that a gradient that is wrongly NaN there is reported.
         finite = xp.isfinite(values) if len(gradient) == 1 else xp.isfinite(gradient).all(0)
         return (~finite).sum(), xp.where(gradient.any(), land.total(xp.where(finite, values, 0)), np.inf)
@@ -96,7 +96,8 @@ def jitter_needed(land: Landscape) -> Small | None:
             land.replace(targets=land.objective.targets._replace(jitter=jitter)).at(zeros).gradient
         ).all()
 
-    return when(~is_defined(0 * jitter), lambda none: xp.where(is_defined(jitter), jitter, none), 0 * jitter)
+    needed = when(~is_defined(0 * jitter), lambda none: xp.where(is_defined(jitter), jitter, none), 0 * jitter)
+    return None if on_host() and not needed else needed
 
 
 def is_degenerate(land: Landscape) -> Small:
