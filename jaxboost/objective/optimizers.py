@@ -28,6 +28,19 @@ def optimizer_step(optimizer: Optimizer, slope: Slope[T], point: T, state: Any) 
     return optax.apply_updates(point, updates), state, value
 
 
+def _require_usable(optimizer: Optimizer, like: Array) -> None:
+    def one_step(point: Array) -> Any:
+        return optimizer_step(optimizer, jax.value_and_grad(jnp.sum), point, optimizer.init(point))
+
+    try:
+        jax.eval_shape(one_step, like)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            "The optimizer needs more than the loss's value and gradient at an array of leaf values, as optax's "
+            f"lookahead, sam and sophia do. Use another, such as optax.adam or optax.lbfgs. It said: {error}"
+        ) from error
+
+
 def minimise(slope: Slope[Array], point: Array, optimizer: Optimizer, steps: int) -> Array:
     """The best point that `optimizer` visits in `steps` steps."""
 
@@ -36,5 +49,6 @@ def minimise(slope: Slope[Array], point: Array, optimizer: Optimizer, steps: int
         following, state, value = optimizer_step(optimizer, slope, point, state)
         return (following, state, jnp.where(value < least, point, best), jnp.where(value < least, value, least)), None
 
+    _require_usable(optimizer, point)
     start = point, optimizer.init(point), point, jnp.array(jnp.inf, point.dtype)
     return jax.lax.scan(advance, start, length=steps + 1)[0][2]

@@ -256,3 +256,9 @@ def test_learned_refuses_what_it_cannot_use(arguments):
 def test_a_solve_that_is_written_again_shares_its_compiled_code():
     first, second = (trace(jax.grad(lambda raw: by_root(raw)), np.float32(0)) for _ in range(2))
     assert first.code.key is second.code.key
+
+
+@pytest.mark.parametrize("optimizer", [optax.lookahead(ADAM, 5, 0.5), optax.contrib.sophia(0.1)])
+def test_an_optimizer_that_cannot_solve_leaves_is_refused_by_name(optimizer):
+    with pytest.raises(ValueError, match="lookahead, sam and sophia"):
+        jb.fit(X, STEP, leaf_solver=optimizer, **FEW)

@@ -172,3 +172,12 @@ def test_outputs_that_multiply_are_not_led_astray_by_zeros(case):
 
 def test_targets_that_are_all_alike_are_their_own_start():
     assert start_of(lambda raw, y: y * jnp.exp(raw) - raw, np.array([1e-3]))[0] == pytest.approx(np.log(1e3), rel=1e-4)
+
+
+@pytest.mark.parametrize("slope", [-0.4, 0.4])
+def test_a_divisor_is_found_on_either_side_of_its_pole(slope):
+    random = np.random.default_rng(0)
+    dose = random.uniform(20, 90, 500)
+    y = np.log(dose / 200) / slope + random.normal(0, 0.1, 500)
+    start = start_of(lambda raw, y: (y[0] - jnp.log(y[1] / raw[0]) / raw[1]) ** 2, (y, dose), 2)
+    np.testing.assert_allclose(start, [200, slope], rtol=0.05)

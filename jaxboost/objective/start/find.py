@@ -14,7 +14,7 @@ from jaxboost.objective.search import ratio
 from jaxboost.objective.start import revision
 from jaxboost.objective.start.derivative import differentiable
 from jaxboost.objective.start.descent import Position, descend
-from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed
+from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed, past_a_pole
 from jaxboost.objective.start.jumps import value_jumps
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey, survey
@@ -149,6 +149,13 @@ def _is_among_poles(land: Landscape, constant: Small) -> Small:
     return ~is_defined[0] & ~is_defined[2] & (is_defined[1] | (whole - 0.5 == whole).any())
 
 
+def _first_constant(land: Landscape, number: Small) -> tuple[Small, Small]:
+    """The guesses, and then a point past each output's pole. Also says whether there is such a point."""
+    none = xp.zeros(len(land.base), land.dtype), np.False_
+    guessed = when(number < N_GUESSES, lambda _: (guess(land, number), np.True_), none)
+    return when(number >= N_GUESSES, lambda _: past_a_pole(land, number - N_GUESSES), guessed)
+
+
 def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
     """Descend from the first guess. Where that may have led several outputs astray, try the others too."""
     has_rivals = 1 < len(land.base) <= FEW_OUTPUTS and not land.objective.couples_rows
@@ -157,16 +164,22 @@ def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
     def goes_on(state: tuple[Small, _Stage]) -> Small:
         number, best = state
         in_doubt = (degenerate | best.position.held.any() | ~best.position.converged) & ~best.is_unbounded
-        return (number == 0) | ((number < N_GUESSES) & in_doubt & has_rivals)
+        return (number == 0) | ((number < N_GUESSES + len(land.base)) & in_doubt & has_rivals)
 
     def advance(state: tuple[Small, _Stage]) -> tuple[Small, _Stage]:
         number, best = state
-        first = _first_position(land, guess(land, number), domain, held=False)
-        rival = _descend_and_revise(land, hooks, first, may_link=True)
-        found = rival.position.survey
-        is_better = rival.loss + _CLEARLY * (found.pull * found.spread).max() < xp.nan_to_num(best.loss, nan=np.inf)
-        is_better &= ~_is_among_poles(land, into_domain(rival.position.domain, rival.position.constant))
-        return number + 1, _chosen((number == 0) | is_better, rival, best)
+        constant, is_worth_trying = _first_constant(land, number) if has_rivals else (guess(land, number), True)
+
+        def challenged(best: _Stage) -> _Stage:
+            rival = _descend_and_revise(land, hooks, _first_position(land, constant, domain, held=False), may_link=True)
+            position, found = rival.position, rival.position.survey
+            is_better = rival.loss + _CLEARLY * (found.pull * found.spread).max() < xp.nan_to_num(best.loss, nan=np.inf)
+            is_better &= ~_is_among_poles(land, into_domain(position.domain, position.constant))
+            # Past a pole, a loss that was not meant for that side tends to fall without end.
+            is_better &= (number < N_GUESSES) | (position.converged & ~position.held.any() & ~rival.is_unbounded)
+            return _chosen((number == 0) | is_better, rival, best)
+
+        return number + 1, when(is_worth_trying, challenged, best)
 
     nowhere = _first_position(land, xp.zeros(len(land.base), land.dtype), domain, held=True)
     return while_loop(goes_on, advance, (np.int32(0), _Stage.at(nowhere)))[1]

@@ -106,6 +106,16 @@ def is_degenerate(land: Landscape) -> Small:
     return ~xp.isfinite(gradient).all() | ~gradient.any(1).all()
 
 
+def past_a_pole(land: Landscape, output: Small) -> tuple[Small, Small]:
+    """Ones with one output negated, and whether that is past a pole at 0, which no descent from the ones can cross."""
+
+    def with_output_at(value: Small) -> Small:
+        return xp.where(xp.arange(len(land.base)) == output, value, 1).astype(land.dtype)
+
+    is_defined = stacked(lambda k: _is_finite(land.at(with_output_at(-k))), 2)
+    return with_output_at(-1), ~is_defined[0] & is_defined[1]
+
+
 def guess(land: Landscape, number: Small) -> Small:
     """One of `N_GUESSES` constants: zeros, ones, or each output in turn at the best of the targets' values.
 
