@@ -1,6 +1,7 @@
 // The best splits on the columns that have a bin for every row.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <numeric>
 #include <vector>
@@ -22,79 +23,168 @@ class DenseSearch {
       widths_.push_back(tree.problem.Width(column));
     }
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
+    if (columns_.empty()) return;
+    least_rows_subtracted_ = LeastRowsSubtracted();
     ChooseTable();
   }
 
-  // Offers each pair's leaves their best splits. A job is one pair on one strip of columns. A large job is counted
-  // in parts, and whichever part ends last adds them up and scans, so there is no barrier between the two stages.
+  // Offers each pair's leaves their best splits.
   void Evaluate(const std::vector<Pair>& pairs) {
-    struct Job {
-      Pair pair;
-      int begin, end, n_parts, first_part;
-      std::atomic<int> unfinished;
-      Split<S> best[2];
-    };
     if (columns_.empty()) return;
-    const int n_columns = columns_.size(), n_threads = tree_.team.size();
-    const int64_t n_blocks = tree_.partition.n_blocks();
+    std::vector<Pair> subtracted;
+    std::vector<int> alone;
+    for (const Pair& pair : pairs) {
+      const int64_t n_rows = RowCount(pair.counted) + (pair.derived < 0 ? 0 : RowCount(pair.derived));
+      if (n_rows >= least_rows_subtracted_) {
+        subtracted.push_back(pair);
+        continue;
+      }
+      for (int leaf : {pair.counted, pair.derived}) {
+        if (leaf >= 0 && tree_.leaves[leaf].can_split) alone.push_back(leaf);
+      }
+    }
+    if (!subtracted.empty()) EvaluatePairs(subtracted);
+    if (!alone.empty()) EvaluateAlone(alone);
+  }
+
+ private:
+  // Subtraction spares counting the larger child, but needs every column's histogram, and keeps it for later. Where a
+  // leaf samples few columns or the histograms would not stay in cache, small leaves are better off without.
+  int64_t LeastRowsSubtracted() const {
+    constexpr double kSmallerChild = 0.2, kScattered = 1.3;  // of the rows; the cost of counting columns that lie apart
+    constexpr int64_t kBytesInCache = 8 << 20;
+    const double share = tree_.sampler.node_share(), bins = static_cast<double>(scan_cost_) / (S + 2) / columns_.size();
+    const bool is_cached = tree_.problem.max_leaves * columns_.size() * sizeof(Cumulative) <= kBytesInCache;
+    const double summing = 1.5 * bins, keeping = is_cached ? 0.3 * bins : 100 + bins;  // a column, in counted cells
+    const double saved = summing + keeping - 2 * share * summing, for_each_row = share * kScattered - kSmallerChild;
+    return std::clamp(saved / std::max(for_each_row, 1e-3), 0.0, 1e9);
+  }
+
+  // Counts each leaf's sampled columns from its own rows, and keeps nothing.
+  void EvaluateAlone(const std::vector<int>& leaves) {
+    const int64_t n_columns = columns_.size(), n_threads = tree_.team.size();
+    const int64_t n_ranges = std::min(CeilDiv(2 * n_threads - 1, leaves.size()), CeilDiv(n_columns, 8));
     int64_t cost = 0;
-    for (const Pair& pair : pairs) cost += CountingCost(pair, n_columns) + scan_cost_;
+    for (int leaf : leaves) cost += (CountingCost(leaf, n_columns) + scan_cost_) * tree_.sampler.node_share();
+    std::vector<Split<S>> found(leaves.size() * n_ranges);
+    tree_.team.For(found.size(), cost, [&](int64_t t) {
+      const int index = leaves[t / n_ranges], range = t % n_ranges;
+      const int begin = range * n_columns / n_ranges, end = (range + 1) * n_columns / n_ranges;
+      const Leaf<S>& leaf = tree_.leaves[index];
+      Cumulative* const sums = Histogram(index) + begin;
+      SplitFinder<S> finder = tree_.Finder(leaf);
+      for (int i = begin; i < end;) {
+        int32_t columns[kStrip], places[kStrip], widths[kStrip];
+        int size = 0;
+        for (; i < end && size < kStrip; ++i) {
+          columns[size] = columns_[i], places[size] = places_[i], widths[size] = widths_[i];
+          size += tree_.sampler.IsOpen(leaf, columns_[i]);
+        }
+        if (size > 0) Count(index, places, widths, size, 0, tree_.partition.n_blocks(), sums);
+        for (int k = 0; k < size; ++k) tree_.Try(finder, leaf, columns[k], sums[k]);
+      }
+      found[t] = finder.best;
+    });
+    for (size_t t = 0; t < found.size(); ++t) tree_.leaves[leaves[t / n_ranges]].Offer(found[t]);
+  }
+
+  // One pair on one strip of columns. A large job is counted in parts.
+  struct Job {
+    Pair pair;
+    int begin, end, n_parts, first_part;
+    std::atomic<int> unfinished;
+    std::array<Split<S>, 2> best;
+  };
+
+  std::vector<Job> JobsFor(const std::vector<Pair>& pairs, int64_t cost) const {
+    const int n_columns = columns_.size(), n_threads = tree_.team.size();
     // Few rows are shared out by column, as parts would each have to clear and sum a whole histogram.
-    const int64_t share = std::max<int64_t>(cost / (n_threads == 1 ? 1 : 2 * n_threads), 1);
     const bool by_column = cost < 16 * scan_cost_ * n_threads && cost > 8000;
     const int64_t wanted = by_column ? std::min<int64_t>(CeilDiv(n_threads, pairs.size()), n_columns) : 1;
     const int n_strips = std::max(CeilDiv(n_columns, kStrip), wanted);
-
+    const int64_t share = std::max<int64_t>(cost / (n_threads == 1 ? 1 : 2 * n_threads), 1);
     std::vector<Job> jobs(pairs.size() * n_strips);
-    std::vector<std::pair<Job*, int>> tasks;
     int used_parts = 0;
     for (size_t j = 0; j < jobs.size(); ++j) {
       Job& job = jobs[j];
       job.pair = pairs[j / n_strips];
       job.begin = j % n_strips * n_columns / n_strips;
       job.end = (j % n_strips + 1) * n_columns / n_strips;
-      const int64_t counting = CountingCost(job.pair, job.end - job.begin);
-      job.n_parts = std::min({CeilDiv(counting, share), counting * n_strips / (4 * scan_cost_), n_blocks,
-                              int64_t{Workspace<S>::kMostParts - used_parts + 1}});
+      const int64_t counting = CountingCost(job.pair.counted, job.end - job.begin);
+      job.n_parts = std::min({CeilDiv(counting, share), counting * n_strips / (4 * scan_cost_), tree_.partition.n_blocks(),
+                              int64_t{tree_.problem.spare_parts - used_parts + 1}});
       job.unfinished = job.n_parts = std::max(job.n_parts, 1);
       job.first_part = used_parts;
       used_parts += job.n_parts - 1;
-      for (int part = 0; part < job.n_parts; ++part) tasks.emplace_back(&job, part);
     }
-    auto size = [&](const auto& task) { return tree_.leaves[task.first->pair.counted].n_rows() / task.first->n_parts; };
-    std::stable_sort(tasks.begin(), tasks.end(), [&](const auto& a, const auto& b) { return size(a) > size(b); });
-
-    tree_.team.For(tasks.size(), cost, [&](int64_t t) {
-      Job& job = *tasks[t].first;
-      const int part = tasks[t].second;
-      auto sums_of = [&](int p) {
-        return p ? tree_.space.parts + (job.first_part + p - 1) * kStrip : Histogram(job.pair.counted) + job.begin;
-      };
-      Count(job.pair.counted, job.begin, job.end, part * n_blocks / job.n_parts, (part + 1) * n_blocks / job.n_parts,
-            sums_of(part));
-      if (--job.unfinished > 0) return;
-      for (int i = job.begin; i < job.end; ++i) {
-        Cumulative& counted = Histogram(job.pair.counted)[i];
-        for (int p = 1; p < job.n_parts; ++p) counted.template Add<1>(sums_of(p)[i - job.begin], widths_[i]);
-        if (job.pair.derived >= 0) Histogram(job.pair.derived)[i].template Add<-1>(counted, widths_[i]);
-      }
-      job.best[0] = Search(job.pair.counted, job.begin, job.end);
-      if (job.pair.derived >= 0) job.best[1] = Search(job.pair.derived, job.begin, job.end);
-    });
-
-    for (const Job& job : jobs) {
-      tree_.leaves[job.pair.counted].Offer(job.best[0]);
-      if (job.pair.derived >= 0) tree_.leaves[job.pair.derived].Offer(job.best[1]);
-    }
+    return jobs;
   }
 
- private:
+  // Whichever part of a job ends last adds them up and scans, so there is no barrier between the two stages. With many
+  // parts the other threads would wait long for that one, so then they all share it, a column each.
+  void EvaluatePairs(const std::vector<Pair>& pairs) {
+    constexpr int kMostPartsForOne = 4;
+    int64_t cost = 0;
+    for (const Pair& pair : pairs) cost += CountingCost(pair.counted, columns_.size()) + scan_cost_;
+    std::vector<Job> jobs = JobsFor(pairs, cost);
+    std::vector<std::pair<Job*, int>> parts, columns;
+    for (Job& job : jobs) {
+      for (int part = 0; part < job.n_parts; ++part) parts.emplace_back(&job, part);
+      for (int i = job.begin; i < job.end && job.n_parts > kMostPartsForOne; ++i) columns.emplace_back(&job, i);
+    }
+    auto size = [&](const auto& task) { return RowCount(task.first->pair.counted) / task.first->n_parts; };
+    if (tree_.team.size() > 1 && pairs.size() > 1) {
+      std::stable_sort(parts.begin(), parts.end(), [&](const auto& a, const auto& b) { return size(a) > size(b); });
+      parts = Dealt(parts, tree_.team.size());
+    }
+
+    const int64_t n_blocks = tree_.partition.n_blocks();
+    tree_.team.For(parts.size(), cost, [&](int64_t t) {
+      Job& job = *parts[t].first;
+      const int part = parts[t].second;
+      Count(job.pair.counted, &places_[job.begin], &widths_[job.begin], job.end - job.begin, part * n_blocks / job.n_parts,
+            (part + 1) * n_blocks / job.n_parts, SumsOf(job, part));
+      if (job.n_parts <= kMostPartsForOne && --job.unfinished == 0) job.best = Finish(job, job.begin, job.end);
+    });
+    for (const Job& job : jobs) Offer(job.pair, job.best);
+
+    std::vector<std::array<Split<S>, 2>> found(columns.size());
+    tree_.team.For(columns.size(), columns.size() * kMostPartsForOne * kBins * S, [&](int64_t t) {
+      found[t] = Finish(*columns[t].first, columns[t].second, columns[t].second + 1);
+    });
+    for (size_t t = 0; t < columns.size(); ++t) Offer(columns[t].first->pair, found[t]);
+  }
+
+  Cumulative* SumsOf(const Job& job, int part) const {
+    return part ? tree_.space.parts + (job.first_part + part - 1) * kStrip : Histogram(job.pair.counted) + job.begin;
+  }
+
+  // Completes both histograms of a counted job on some of its columns, and searches those.
+  __attribute__((noinline)) std::array<Split<S>, 2> Finish(const Job& job, int begin, int end) const {
+    return Vectorized([&]() -> std::array<Split<S>, 2> {
+      const Pair pair = job.pair;
+      for (int i = begin; i < end; ++i) {
+        Cumulative& counted = Histogram(pair.counted)[i];
+        for (int p = 1; p < job.n_parts; ++p) counted.template Add<1>(SumsOf(job, p)[i - job.begin], widths_[i]);
+        if (pair.derived >= 0) Histogram(pair.derived)[i].template Add<-1>(counted, widths_[i]);
+      }
+      std::array<Split<S>, 2> best;
+      for (int side = 0; side < 1 + (pair.derived >= 0); ++side) best[side] = Search(side ? pair.derived : pair.counted, begin, end);
+      return best;
+    });
+  }
+
+  void Offer(const Pair& pair, const std::array<Split<S>, 2>& best) {
+    tree_.leaves[pair.counted].Offer(best[0]);
+    if (pair.derived >= 0) tree_.leaves[pair.derived].Offer(best[1]);
+  }
+
   void ChooseTable() {
     const Problem& problem = tree_.problem;
     const int64_t width = CeilDiv(columns_.size(), 8) * 8;
     bins_ = problem.bins;
     row_width_ = problem.n_dense;
-    if (!problem.columns || width == 0 || width > MostCompactColumns(problem.n_dense)) return;
+    if (!problem.columns || width > MostCompactColumns(problem.n_dense)) return;
     tree_.team.For(tree_.partition.n_blocks(), problem.n_rows * width / 8, [&](int64_t block) {
       const int64_t first = tree_.partition.first_row(block), end = first + tree_.partition.size(block);
       Compact(problem.columns, problem.n_rows, places_, first, end, tree_.space.compact, width);
@@ -106,14 +196,14 @@ class DenseSearch {
 
   Cumulative* Histogram(int leaf) const { return tree_.space.histograms + tree_.leaves[leaf].histogram * columns_.size(); }
 
-  int64_t CountingCost(const Pair& pair, int width) const {
-    return std::max<int64_t>(tree_.leaves[pair.counted].n_rows(), 0) * (width + 4) / 2;
-  }
+  int64_t RowCount(int leaf) const { return std::max(tree_.leaves[leaf].n_rows(), 0); }
+  int64_t CountingCost(int leaf, int width) const { return RowCount(leaf) * (width + 4) / 2; }
 
-  // The running sums of one leaf's rows in some blocks, on the columns from `begin` to `end`.
-  void Count(int leaf, int begin, int end, int64_t first_block, int64_t end_block, Cumulative* out) {
+  // The running sums of one leaf's rows in some blocks, on the `size` columns at `places`.
+  void Count(int leaf, const int32_t* places, const int32_t* widths, int size, int64_t first_block, int64_t end_block,
+             Cumulative* out) {
     Partition& partition = tree_.partition;
-    Counter<S> counter(&places_[begin], &widths_[begin], end - begin, out);
+    Counter<S> counter(places, widths, size, out);
     for (int64_t block = first_block; block < end_block; ++block) {
       const Partition::Run run = partition.run(leaf, block, Partition::kCounted);
       const int64_t first = partition.first_row(block);
@@ -135,7 +225,7 @@ class DenseSearch {
   Sapling<S>& tree_;
   std::vector<int32_t> columns_, places_, widths_;  // places: in `bins_`
   const uint8_t* bins_;                             // the row-major table that histograms are counted from
-  int64_t row_width_, scan_cost_;
+  int64_t row_width_, scan_cost_, least_rows_subtracted_;
 };
 
 }  // namespace jaxboost

@@ -16,11 +16,33 @@ const uint8_t* Bytes(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<const uint8_t*>(buffer.untyped_data()) : nullptr;
 }
 
+template <int S>
+__attribute__((noinline)) void GrowOne(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in,
+                                       const TreeOutput& out) {
+  Grower<S>(problem, space, team, in, out).Grow();
+}
+
+// Threads that grow trees side by side never wait for each other, so the pool is split into as many teams as there
+// are trees left, and as memory allows.
 template <int S, class InputOf, class OutputOf>
-void GrowAll(const Problem& problem, Team& team, int64_t n_trees, const InputOf& input_of, const OutputOf& output_of) {
-  const Scratch scratch(Workspace<S>::Bytes(problem));
-  const Workspace<S> space(scratch.address(), problem);
-  for (int64_t tree = 0; tree < n_trees; ++tree) Grower<S>(problem, space, team, input_of(tree), output_of(tree)).Grow();
+void GrowAll(const Problem& problem, ffi::ThreadPool pool, int64_t n_trees, const InputOf& input_of,
+             const OutputOf& output_of) {
+  constexpr int64_t kBytesForEachThread = 32 << 20, kAlwaysWorthThreads = 1 << 30;
+  const int64_t n_threads = std::max<int64_t>(pool.num_threads(), 1), n_bytes = Workspace<S>::Bytes(problem);
+  const int64_t bytes_of_a_team = n_bytes + problem.entries.count * sizeof(Sums<S>);
+  const int64_t most_teams = std::clamp<int64_t>(n_threads * kBytesForEachThread / bytes_of_a_team, 1, n_threads);
+  const Scratch scratch(std::min(most_teams, n_trees) * n_bytes);
+  for (int64_t done = 0; done < n_trees;) {
+    const int64_t n_teams = std::min(most_teams, n_trees - done), end = n_trees - (n_trees - done) % n_teams;
+    std::atomic<int64_t> next{done};
+    Team(pool).For(n_teams, kAlwaysWorthThreads, [&](int64_t index) {
+      Team team(pool, n_teams);
+      const Workspace<S> space(scratch.address() + index * n_bytes, problem);
+      Scratch::Widen(space.cells, space.parts);
+      for (int64_t tree; (tree = next++) < end;) GrowOne(problem, space, team, input_of(tree), output_of(tree));
+    });
+    done = end;
+  }
 }
 
 ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2<ffi::U8> columns,
@@ -64,11 +86,12 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
     const int most_leaves = std::min({n_leaves, n, int64_t{1} << std::min(max_depth, 16)});
     const int max_leaves = settings.Limit("max_leaves", most_leaves);
     const bool best_first = settings["max_leaves"] >= 1;
+    const int spare_parts = 2 * std::max<int64_t>(pool.num_threads(), 1);
     const Entries entries = {n_entries, is_sparse ? place.typed_data() : nullptr, usual.typed_data(),
                              row_starts.typed_data(), by_row.typed_data(), column_starts.typed_data(),
                              entry_rows.typed_data(), entry_bins.typed_data()};
     const Problem problem = {n, n_columns, n_dense, n_groups, static_cast<int>(n_leaves), max_leaves, max_depth,
-                             best_first, Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
+                             spare_parts, best_first, Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
                              n_bins.typed_data(), entries, settings};
     auto input_of = [&](int64_t t) -> TreeInput {
       return {gradient.typed_data() + t * n_gradients * n, curvature.typed_data() + t * n, static_cast<int>(n_gradients),
@@ -79,9 +102,8 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
               left_bins->typed_data() + t * n_splits * kBins / 8, gain->typed_data() + t * n_splits,
               count->typed_data() + t * n_leaves, leaf->typed_data() + t * n};
     };
-    Team team(pool);
-    if (n_gradients == 1) GrowAll<1>(problem, team, n_trees, input_of, output_of);
-    else GrowAll<kMostGradients>(problem, team, n_trees, input_of, output_of);
+    if (n_gradients == 1) GrowAll<1>(problem, pool, n_trees, input_of, output_of);
+    else GrowAll<kMostGradients>(problem, pool, n_trees, input_of, output_of);
   });
 }
 

@@ -10,7 +10,7 @@
 namespace jaxboost {
 
 constexpr int kBins = 256;
-constexpr int kAhead = 16;
+constexpr int kAhead = 24;  // rows
 constexpr int kStrip = 32;  // columns that are counted in one pass over the rows
 
 // A cell holds the statistics of a row or a bin, in planes: S gradient sums, the curvature sum, the row count.
@@ -99,6 +99,11 @@ class Counter {
   // `rows` is read up to kAhead places past its end, though only to prefetch.
   void Add(const uint8_t* bins, int64_t n_columns, const Cell* cells, const uint16_t* rows, int64_t n_rows) {
     const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
+    for (int64_t i = 0; i < std::min<int64_t>(kAhead, n_rows); ++i) {  // no row before these has asked for them
+      Prefetch(bins + rows[i] * n_columns + columns_[0]);
+      Prefetch(bins + rows[i] * n_columns + columns_[width_ - 1]);
+      Prefetch(cells + rows[i]);
+    }
     while (n_rows > 0) {
       const Batch batch = {bins, n_columns, cells, rows, n_rows};
       const int64_t done = dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
@@ -160,10 +165,10 @@ class Counter {
       uint64_t load = load_;
       for (const uint16_t *at = batch.rows, *end = at + batch.n_rows; at < end; ++at) {
         const int64_t ahead = at[kAhead];
-        __builtin_prefetch(bins + ahead * n_columns);
-        __builtin_prefetch(bins + ahead * n_columns + last);
-        for (int64_t line = 64; !Dense && line < last; line += 64) __builtin_prefetch(bins + ahead * n_columns + line);
-        __builtin_prefetch(cells + ahead);
+        Prefetch(bins + ahead * n_columns);
+        Prefetch(bins + ahead * n_columns + last);
+        for (int64_t line = 64; !Dense && line < last; line += 64) Prefetch(bins + ahead * n_columns + line);
+        Prefetch(cells + ahead);
         const Cell cell = cells[*at];
         const uint8_t* row = bins + *at * n_columns;
         if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) return at - batch.rows;

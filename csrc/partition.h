@@ -146,7 +146,7 @@ class Partition {
     int64_t kept = 0;
     for (int64_t i = 0; i < size; i += 8) {
       if constexpr (std::is_same_v<First, ByRow>) {
-        for (int64_t k = 0; k < 8; ++k) first.Prefetch(list[std::min(i + 64, size - 8) + k]);
+        for (int64_t k = 0; k < 8; ++k) Prefetch(first.Address(list[std::min(i + 64, size - 8) + k]));
       }
       const uint32_t mask = MaskOfEight(list + i, first);
       const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(list + i));

@@ -33,6 +33,7 @@ struct Problem {
   int64_t n_rows, n_columns, n_dense, n_groups;
   int n_leaves;  // that the outputs have room for
   int max_leaves, max_depth;
+  int spare_parts;  // histograms of a strip, for threads that share the counting of a leaf
   bool best_first;
   const uint8_t *bins, *columns, *active, *categorical, *groups;  // `columns` and `categorical` may be null
   const int32_t* n_bins;

@@ -32,7 +32,7 @@ struct ByRow {
   int64_t stride;
 
   uint32_t operator()(int64_t row) const { return goes_left[bins[row * stride]]; }
-  void Prefetch(int64_t row) const { __builtin_prefetch(bins + row * stride); }
+  const uint8_t* Address(int64_t row) const { return bins + row * stride; }
 };
 
 class Router {

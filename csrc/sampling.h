@@ -51,6 +51,8 @@ class Sampler {
 
   const std::vector<int32_t>& columns() const { return columns_; }
 
+  float node_share() const { return std::fmin(node_share_, 1); }
+
   // Roughly in nanoseconds.
   int64_t cost_of_a_leaf() const { return node_share_ < 1 ? columns_.size() * (1 + problem_.n_groups) : 0; }
 

@@ -14,13 +14,11 @@ namespace jaxboost {
 // Carves up one call's scratch memory. Pages that a tree does not reach are never touched.
 template <int S>
 struct Workspace {
-  static constexpr int kMostParts = 256;
-
   Workspace(uintptr_t base, const Problem& problem) : end(base) {
     Take(cells, problem.n_rows);
     Take(rows, problem.n_rows + kAhead);
     Take(spare, problem.n_rows);
-    Take(parts, kMostParts * kStrip);
+    Take(parts, problem.spare_parts * kStrip);
     Take(histograms, problem.max_leaves * problem.n_dense);
     Take(compact, problem.columns ? problem.n_rows * MostCompactColumns(problem.n_dense) : 0);
   }

@@ -6,6 +6,10 @@
 #include <cstdint>
 #include <new>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 namespace jaxboost {
 
 // Borrows a kept block, or allocates one. It takes no lock, so calls may overlap and a fork may come at any time.
@@ -18,6 +22,16 @@ class Scratch {
     if (block_ && block_->n_bytes >= n_bytes) return;
     operator delete(block_);
     block_ = new (operator new(sizeof(Block) + n_bytes)) Block{n_bytes};
+  }
+
+  // Asks for large pages on a part that will be used in full, and out of order.
+  static void Widen([[maybe_unused]] const void* begin, [[maybe_unused]] const void* end) {
+#if defined(MADV_HUGEPAGE)
+    constexpr uintptr_t kPage = 2 << 20;
+    const uintptr_t first = (reinterpret_cast<uintptr_t>(begin) + kPage - 1) / kPage * kPage;
+    const uintptr_t last = reinterpret_cast<uintptr_t>(end) / kPage * kPage;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
   }
 
   Scratch(const Scratch&) = delete;

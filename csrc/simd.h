@@ -54,6 +54,9 @@ inline bool HasAvx2() { return false; }
 inline void Pause() {}
 #endif
 
+// Asks for a cache line as far as the second level. The first has room for few misses, and histograms need those.
+inline void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 template <class Body>
 JB_AVX2 __attribute__((flatten, noinline)) auto RunWithAvx2(const Body& body) {
   return body();

@@ -91,14 +91,14 @@ class SparseSearch {
     for (const Pair& pair : pairs) {
       const int64_t n_entries = ExpectedEntries(pair);
       const bool summed = Tally<S>::IsWorthSumming(n_entries, layout_.n_slots());
-      const int64_t worthwhile = n_entries / (summed ? layout_.n_slots() : layout_.size());
+      const int64_t worthwhile = n_entries / (summed ? layout_.n_slots() / 4 + 1 : layout_.size());
       const int64_t n_parts = std::min({CeilDiv(n_entries * n_threads, cost), worthwhile, n_blocks});
       const bool is_sorted = pair.derived < 0 && !summed;
       jobs.push_back({pair, static_cast<int>(job_of.size()), is_sorted ? 1 : std::max<int>(n_parts, 1), summed});
       job_of.insert(job_of.end(), jobs.back().n_tallies, jobs.size() - 1);
     }
     tallies_.resize(std::max(tallies_.size(), job_of.size()));
-    tree_.team.For(job_of.size(), cost, [&](int64_t t) {
+    tree_.team.For(job_of.size(), 2 * cost, [&](int64_t t) {
       const Job& job = jobs[job_of[t]];
       const int64_t part = t - job.first_tally;
       if (job.pair.derived < 0 && !job.summed) return tallies_[t].TakeAll();

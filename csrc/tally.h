@@ -61,12 +61,20 @@ class Tally {
         const uint16_t* rows = tree.partition.rows(block, run);
         const int64_t first = tree.partition.first_row(block);
         const Cell* const cells = tree.space.cells;
+        for (int64_t i = 0; i < std::min(2 * kAhead, run.size); ++i) {  // no row before these has asked for them
+          Prefetch(entries.row_starts + first + rows[i]);
+          Prefetch(cells + first + rows[i]);
+        }
+        for (int64_t i = 0; i < std::min(kAhead, run.size); ++i) {
+          Prefetch(entries.by_row + entries.row_starts[first + rows[i]]);
+        }
         for (int64_t i = 0; i < run.size; ++i) {
-          const int64_t row = first + rows[i], soon = first + rows[std::min<int64_t>(i + kAhead / 2, run.size - 1)];
-          __builtin_prefetch(entries.row_starts + first + rows[i + kAhead]);
-          __builtin_prefetch(entries.by_row + entries.row_starts[soon]);
-          __builtin_prefetch(entries.by_row + entries.row_starts[soon + 1]);
-          __builtin_prefetch(cells + soon);
+          const int64_t row = first + rows[i], soon = first + rows[std::min<int64_t>(i + kAhead, run.size - 1)];
+          const int64_t later = first + rows[std::min<int64_t>(i + 2 * kAhead, run.size - 1)];
+          Prefetch(entries.row_starts + later);
+          Prefetch(cells + later);
+          Prefetch(entries.by_row + entries.row_starts[soon]);
+          Prefetch(entries.by_row + entries.row_starts[soon + 1]);
           const Lanes sums = Unpacked(cells[row]);
           const auto [begin, end] = entries.OfRow(row);
           for (int64_t at = begin; at < end; ++at) {

@@ -27,7 +27,7 @@ from jaxboost.data.levels import fold
 from jaxboost.data.messages import columns_called, warn
 from jaxboost.data.stored import fit_numbers
 from jaxboost.kernels import host
-from jaxboost.kernels.sparse import Bins, SparseBins, by_rows
+from jaxboost.kernels.sparse import Bins, SparseBins, by_rows, unusual_cells
 from jaxboost.kernels.threads import thread_map
 
 if TYPE_CHECKING:
@@ -122,8 +122,7 @@ class Binner:
                 return fit_feature(column, chosen, chosen if sample is None else sample, value_bins(max_bin))
 
         features: list[Feature]
-        if table.stored is not None:
-            stored = table.stored() if sample is None else table.stored()[sample]
+        if (stored := _stored_sample(table, sample, value_bins(max_bin))) is not None:
             features = list(fit_numbers(_as_floats(stored), value_bins(max_bin)))
             for index in coded | _columns_past_floats(stored):
                 features[index] = fit_one(index)
@@ -316,6 +315,15 @@ class Binner:
 def _fields(feature: Feature) -> list[object]:
     values = (getattr(feature, field.name) for field in fields(feature))
     return [value.tobytes() if isinstance(value, np.ndarray) else value for value in values]
+
+
+def _stored_sample(table: Columns, sample: np.ndarray | None, max_bin: int) -> "csr_array | None":
+    """The sample's cells but for zeros, if learning all edges at once is quicker than a column at a time."""
+    if table.stored is not None:
+        return table.stored() if sample is None else table.stored()[sample]
+    if table.matrix is not None and table.keys is None and table.n_rows <= max_bin < table.n_columns:
+        return unusual_cells(table.matrix if sample is None else table.matrix[sample], 0)
+    return None
 
 
 def _as_floats(matrix: "csr_array") -> "csr_array":

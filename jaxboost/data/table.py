@@ -21,7 +21,8 @@ from jaxboost.parallel.processes import Processes
 
 _CELLS_AT_ONCE = 2**22
 _MOST_CELLS_PADDED = 2**22  # past this, extra columns cost more than the compiling that they save
-_MOST_CELLS_KEPT_TWICE = 2**27  # on one CPU device, larger tables do without the column-major copy
+# On one CPU device, a table that is both larger and wider than these does without the column-major copy.
+_MOST_CELLS_KEPT_TWICE, _MOST_COLUMNS_KEPT_TWICE = 2**27, 128
 _ENTRY_COST = 6  # in dense cells: of counting a stored entry, and roughly of keeping it
 _ROW_COST = 24  # likewise, of visiting a row's entries at all
 _LEAST_CELLS_SAVED = 2**18  # a table with entries needs its own compiled code
@@ -114,7 +115,12 @@ def cpu_table(
                 n_rows = n_train + sum(sum(part.counts) for part in parts[1:])
                 rest = SparseBins.of(own[:n_rows, :n_columns], usual, is_sparse).padded(size)
                 return _with_entries(own.take(np.flatnonzero(~is_sparse), 1), rest, is_sparse, binner, n_train, lean)
-    return _placed(own, np.array([[n_train]]), binner, size, None, not lean and own.size <= _MOST_CELLS_KEPT_TWICE)
+    return _placed(own, np.array([[n_train]]), binner, size, None, not lean and _is_worth_a_copy(own))
+
+
+def _is_worth_a_copy(bins: np.ndarray) -> bool:
+    """Without one, moving a row fetches a cache line of the table: as much as counting a narrow row does."""
+    return bins.size <= _MOST_CELLS_KEPT_TWICE or bins.shape[1] <= _MOST_COLUMNS_KEPT_TWICE
 
 
 def _sparse_columns(shares: np.ndarray, binner: Binner, n_rows: int) -> np.ndarray:
@@ -164,7 +170,7 @@ def _with_entries(
     varies = np.diff(by_column.indptr) > 0
     varies[varies] = by_column.indices[by_column.indptr[:-1][varies]] < n_train  # its first entry is a training row's
     varies[~is_sparse] = np.not_equal(*_extremes(dense[:n_train]))
-    is_copied = not lean and dense.size <= _MOST_CELLS_KEPT_TWICE
+    is_copied = not lean and _is_worth_a_copy(dense)
     table = Table(
         place(dense, None),
         place(host.transposed(dense), None) if is_copied else None,

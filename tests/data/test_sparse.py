@@ -72,6 +72,13 @@ def test_edges_and_bins_are_those_of_the_dense_copy(seed, monkeypatch):
     np.testing.assert_array_equal(binner.transform(sparse), binner.transform(X))
 
 
+def test_a_short_wide_array_gets_the_edges_that_each_column_would():
+    X = random_matrix(np.random.default_rng(0), 20, 300)
+    X += X[:, :1]
+    at_once, one_by_one = (Binner.fit(open_table(each), None, 255, []) for each in (X, X.astype(object)))
+    assert at_once == one_by_one
+
+
 def test_repeated_unsorted_and_zero_entries_are_read_and_left_as_they_are():
     arrays = np.array([1.0, 2, 0, 3, -3, 4]), np.array([2, 0, 1, 1, 1, 2]), np.array([0, 3, 5, 6])
     X = scipy.sparse.csr_array(tuple(map(np.copy, arrays)))

@@ -190,10 +190,17 @@ def test_the_model_does_not_depend_on_the_thread_count():
 import os, sys, zlib
 if sys.argv[1] == "one":
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+else:
+    os.environ["PJRT_NPROC"] = "12"  # XLA's pool, whatever the cores
 import jax.numpy as jnp, numpy as np, jaxboost
 X = np.random.default_rng(0).normal(size=(150_000, 9))
 model = jaxboost.fit(X, np.sin(X).sum(1), lambda raw, y: jnp.log1p((raw - y) ** 2), n_estimators=8, subsample=0.8)
 print(zlib.crc32(model.predict_raw(X).tobytes()), model.history["train"].tolist())
+flags = np.hstack([X[:60_000, :2], *(X[:60_000] > level for level in (1.5, 1.7, 1.9, 2.1, 2.3))])
+data = jaxboost.Dataset(flags, X[:60_000, :5])
+assert data.rows.table.entries is not None
+model = jaxboost.fit(data, loss=lambda raw, y: ((raw - y) ** 2).sum(), n_outputs=5, n_estimators=2, max_depth=6)
+print(zlib.crc32(model.predict_raw(flags).tobytes()))
 """
     one, many = (subprocess.check_output([sys.executable, "-c", script, cores]) for cores in ("one", "all"))
     assert one == many
