@@ -1,4 +1,4 @@
-"""Fit time, held-out loss and peak memory beside XGBoost, LightGBM and CatBoost. Run it on an idle machine.
+"""Fit time, held-out loss and peak memory beside XGBoost, LightGBM, CatBoost and hessboost, on an idle machine.
 
 Each fit has a process of its own, and includes binning. jaxboost is timed after a two-round fit has compiled it,
 and that fit counts toward its memory.
@@ -17,7 +17,7 @@ def run(library, workload, repeats):
 
     def fit():
         if library == "jaxboost":
-            estimator.set_params(n_estimators=2).fit(X, y).set_params(n_estimators=workloads.ROUNDS)
+            estimator.set_params(n_estimators=2).fit(X, y).set_params(n_estimators=workload.rounds)
         times.append(measure.seconds(lambda: estimator.fit(X, y)))
 
     memory = measure.peak_mebibytes(fit)
@@ -29,12 +29,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(WORKLOADS), help=f"some of {', '.join(WORKLOADS)}")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--peers", nargs="*", default=LIBRARIES[1:], choices=LIBRARIES[1:])
     arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(WORKLOADS):
+        parser.error(f"no workload is called {min(unknown)!r}: choose from {', '.join(WORKLOADS)}")
     print(
         "| Workload | Library | Seconds | Time over jaxboost's | Held-out loss | Peak MiB |\n|---|---|---|---|---|---|"
     )
     for name in arguments.names:
-        for library in LIBRARIES:
+        for library in ("jaxboost", *arguments.peers):
             time, loss, memory = measure.in_new_process(run, library, WORKLOADS[name], arguments.repeats)
             if library == "jaxboost":
                 ours = time
