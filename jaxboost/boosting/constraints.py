@@ -25,7 +25,7 @@ class Constraints(NamedTuple):
             signs[binner.position(key, "monotone_constraints")] = tuple(whole.tolist()) if whole.ndim else int(whole)
         groups = () if config.interaction_constraints is None else config.interaction_constraints
         interaction = tuple(tuple(binner.position(key, "interaction_constraints") for key in each) for each in groups)
-        return cls(tuple(signs) if any(map(np.any, signs)) else (), interaction)
+        return cls(tuple(signs) if any(map(np.any, set(signs))) else (), interaction)
 
     def as_settings(self) -> dict[str, Any]:
         """The form in which `Model.constraints` has them."""
