@@ -53,6 +53,7 @@ class Plan:
     n_parts: int = field(metadata={"static": True})
     n_outputs: int = field(metadata={"static": True})
     weighted: bool = field(metadata={"static": True})  # whether the training rows' weights may differ
+    samples_rows: bool = field(metadata={"static": True})  # whether `subsample` may be under 1
     on_one_cpu: bool = field(metadata={"static": True})
     # The rest are set by `fit`.
     pacing: Pacing | None = None
@@ -109,6 +110,7 @@ def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -
         n_parts=FIRST_EVAL + len(data.layout.sizes) - 1,
         n_outputs=n_outputs,
         weighted=is_traced(data.rows.weight) or bool(np.ptp(np.asarray(data.rows.weight)[: data.n_rows])),
+        samples_rows=is_traced(config.subsample) or bool(number("subsample") < 1),
         on_one_cpu=data.layout.platform == "cpu" and data.layout.mesh is None,
     )
 

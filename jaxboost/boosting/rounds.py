@@ -83,7 +83,7 @@ def _site(problem: Problem, carry: Carry) -> tuple[Objective, Site]:
     """This round's loss on all the training rows, and where the round stands on those that it draws."""
     plan, roles, here = problem.plan, carry.roles, carry.reading
     seed = plan.seed * np.uint32(0x85EBCA6B) + carry.round.astype(np.uint32)
-    if not on_host() or plan.subsample < 1:
+    if plan.samples_rows:
         roles = drawn_roles(problem.rows.part, problem.rows.group, plan.subsample, seed)
     whole = objective = carry.applied_to(problem.objective, carry.parameters).seeded(seed ^ _KEYS)
     if problem.loss_changes:

@@ -41,7 +41,7 @@ class Problem(NamedTuple):
         """Whether the loss differs from round to round, so that one round's last pass cannot begin the next."""
         if self.hooks.change_parameters or self.objective.is_random:
             return True
-        return self.objective.kind is BATCH and self.plan.subsample < 1
+        return self.objective.kind is BATCH and self.plan.samples_rows
 
     def on_part(self, objective: Objective, part: int) -> Objective:
         """An objective that counts only one part of the rows."""

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxboost.compiler.jaxprs import PLAIN_CALLS, bind, equations, interpret
+from jaxboost.compiler.jaxprs import CUSTOM_RULES, PLAIN_CALLS, bind, equations, has_users_rule, interpret
 
 T = TypeVar("T")
 
@@ -68,11 +68,20 @@ def _computed_once(values: Array) -> Array:
     return values / jnp.where(values == values, 1, 2).astype(values.dtype)
 
 
+def _hides_a_reduction(equation: JaxprEqn) -> bool:
+    """JAX 0.12 gives logsumexp and softmax rules of their own, which say no more than differentiating them would."""
+    if equation.primitive.name not in CUSTOM_RULES or has_users_rule(equation):
+        return False
+    return any(inner.primitive.name in _REDUCTIONS for inner in equations(equation.params["call_jaxpr"]))
+
+
 def _on_rows(equation: JaxprEqn, *inputs: _Value) -> list[_Value]:
     name, arrays = equation.primitive.name, [value.array for value in inputs]
     n_rows = next((value.array.shape[-1] for value in inputs if value.by_row), None)
     if n_rows is None:
         return [_Value(result) for result in bind(equation, *arrays)]
+    if _hides_a_reduction(equation):
+        return interpret(equation.params["call_jaxpr"], inputs, _on_rows, _Value)
     shape = (*equation.outvars[0].aval.shape, n_rows) if equation.outvars else ()  # type: ignore[attr-defined]
     if name in _REDUCTIONS and 0 < np.prod([arrays[0].shape[axis] for axis in equation.params["axes"]]) <= _SHORT:
         [result] = arrays

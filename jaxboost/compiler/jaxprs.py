@@ -1,6 +1,7 @@
 """The one walker of JAX's traces. Rewriting, screening and exporting a function each give it their own `apply`."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ J = TypeVar("J", bound=Jaxpr | ClosedJaxpr)
 PLAIN_CALLS = ("jit", "closed_call")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 ALL_CALLS = (*PLAIN_CALLS, *CUSTOM_RULES)  # for a walk that needs no derivatives
+_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 
 
 def interpret(
@@ -80,3 +82,11 @@ def replaced(jaxpr: J, is_old: Callable[[JaxprEqn], bool], new: Callable[[JaxprE
         return equation.replace(params={name: within(parameter) for name, parameter in equation.params.items()})
 
     return jaxpr.replace(eqns=list(map(changed, jaxpr.eqns)))
+
+
+def has_users_rule(equation: JaxprEqn) -> bool:
+    """Whether this is a call with a derivative rule that is not JAX's own."""
+    if equation.primitive.name not in CUSTOM_RULES:
+        return False
+    parts = equation.params["call_jaxpr"].jaxpr, equation.params.get("jvp_jaxpr_fun")
+    return not all(part is not None and _JAX_FOLDER in part.debug_info.func_src_info for part in parts)

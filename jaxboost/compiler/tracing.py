@@ -11,7 +11,6 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,10 +20,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import PyTreeDef
 
 from jaxboost.compiler.failures import without_raising
-from jaxboost.compiler.jaxprs import CUSTOM_RULES, equations, interpret
+from jaxboost.compiler.jaxprs import CUSTOM_RULES, equations, has_users_rule, interpret
 from jaxboost.compiler.pytrees import is_key
-
-_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 
 
 @functools.lru_cache(1024)
@@ -63,13 +60,6 @@ def describe(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(describe, value))
     return value
-
-
-def _has_users_rule(equation: JaxprEqn) -> bool:
-    if equation.primitive.name not in CUSTOM_RULES:
-        return False
-    parts = equation.params["call_jaxpr"].jaxpr, equation.params.get("jvp_jaxpr_fun")
-    return not all(part is not None and _JAX_FOLDER in part.debug_info.func_src_info for part in parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,5 +121,5 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
         results = jax.tree.structure(returned)
         description = _describe_jaxpr(jaxpr), results
     key = key_of(description)
-    rules = object() if any(map(_has_users_rule, equations(jaxpr))) else None
+    rules = object() if any(map(has_users_rule, equations(jaxpr))) else None
     return Traced(constants, Code(jaxpr, results, key, rules))

@@ -99,11 +99,12 @@ class _Response(NamedTuple):
     before: Array | None
 
 
-def _response(objective: Objective, here: Reading, nudges: Nudges, output: Small | None) -> _Response:
+def _response(objective: Objective, here: Reading, nudges: Nudges, output: Small | None, unchecked: bool) -> _Response:
     """An objective that has its exact Hessian uses that. Any other needs only its gradient, which also sees kinks."""
     if objective.hessian_product is not None:
         return _Response(objective.times_hessian(here.scores, _nudged(here.scores, nudges, output, added=False)), None)
-    return _Response(objective.read(_nudged(here.scores, nudges, output, added=True)).gradient, here.gradient)
+    there = objective.read(_nudged(here.scores, nudges, output, added=True), unchecked=unchecked)
+    return _Response(there.gradient, here.gradient)
 
 
 @piece
@@ -128,13 +129,17 @@ def _given(curvature: Array, directions: Array | None, *, whole: bool) -> list[P
     return [Probe(curvature[k, k][None], curvature[k] if whole else None) for k in range(n_outputs)]
 
 
-def read_hessian(objective: Objective, here: Reading, nudges: Nudges, *, apart: bool, whole: bool) -> list[Probe]:
+def read_hessian(
+    objective: Objective, here: Reading, nudges: Nudges, *, apart: bool, whole: bool, unchecked: bool = False
+) -> list[Probe]:
     """The loss's own `curvature` if it has one, and else the response to nudging the outputs `apart` or together."""
     if objective.own_curvature is not None:
         return _given(objective.given_curvature(here), nudges.directions, whole=whole)
     if not apart:
-        return [_probe(_response(objective, here, nudges, None), nudges, None, whole=False)]
-    return each(lambda k: _probe(_response(objective, here, nudges, k), nudges, k, whole=whole), len(nudges.sizes))
+        return [_probe(_response(objective, here, nudges, None, unchecked), nudges, None, whole=False)]
+    return each(
+        lambda k: _probe(_response(objective, here, nudges, k, unchecked), nudges, k, whole=whole), len(nudges.sizes)
+    )
 
 
 def evidence_of_curvature(gradient: Small, diagonal: Small) -> Small:
@@ -203,9 +208,10 @@ def _curvature(site: Site, sizes: Small, *, apart: bool, blend: bool, whole: boo
     nudges = Nudges(geometry.directions, sizes, seed)
     probes: list[Probe] | _Response
     if apart or objective.own_curvature is not None:
-        probes = read_hessian(objective, here, nudges, apart=apart, whole=whole or geometry.directions is not None)
+        with_columns = whole or geometry.directions is not None
+        probes = read_hessian(objective, here, nudges, apart=apart, whole=with_columns, unchecked=True)
     else:
-        probes = _response(objective, here, nudges, None)
+        probes = _response(objective, here, nudges, None, unchecked=True)
 
     def summarised(blend: bool) -> Curvature:
         found = _summarised(

@@ -72,11 +72,17 @@ class Kind:
     def _gradient_weight(self, targets: Targets) -> Array:
         return targets.weight
 
-    def slopes(self, traced: Traced, parameters: Any, scores: Array, targets: Targets) -> tuple[Array, Slopes | None]:
-        """The weighted values and, unless the trace is a metric's, their derivatives."""
+    def slopes(
+        self, traced: Traced, parameters: Any, scores: Array, targets: Targets, unchecked: Array | bool = False
+    ) -> tuple[Array, Slopes | None]:
+        """The weighted values and, unless the trace is a metric's, their derivatives.
+
+        The gradient is NaN where the value is not finite. An `unchecked` one is not, and so does not need the value.
+        """
         values, slopes = self._apply(lambda *unit: traced(parameters, *unit), _raw(scores, targets), targets)
         if slopes is not None:
-            slopes = slopes._replace(gradient=jnp.where(jnp.isfinite(values)[None], slopes.gradient, jnp.nan))
+            is_usable = jnp.isfinite(values)[None] | unchecked
+            slopes = slopes._replace(gradient=jnp.where(is_usable, slopes.gradient, jnp.nan))
             slopes = jax.tree.map(functools.partial(_weighted, weight=self._gradient_weight(targets)), slopes)
         return _weighted(values, self.shares(targets)), slopes
 

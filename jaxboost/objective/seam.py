@@ -97,14 +97,14 @@ class Objective:
         """The scores in the loss's domain. With the offset, they are what it takes as `raw`."""
         return scores if self.domain is None else _linked(self.domain, scores)
 
-    def read(self, scores: Array) -> Reading:
-        """One pass over the rows."""
-        values, (gradient, curvature) = self._apply(self.kind.slopes, self.slopes, scores)
+    def read(self, scores: Array, *, unchecked: bool = False) -> Reading:
+        """One pass over the rows. Inlined, an `unchecked` gradient alone costs less: see `Kind.slopes`."""
+        values, (gradient, curvature) = self._apply(self.kind.slopes, self.slopes, scores, unchecked)
         return Reading(scores, values, self._chained(scores, gradient), self._chained_twice(scores, curvature))
 
     def values(self, scores: Array) -> Array:
         """The `values` of a reading. It is all that a metric has."""
-        return self._apply(self.kind.slopes, self.slopes, scores)[0]
+        return self._apply(self.kind.slopes, self.slopes, scores, False)[0]
 
     def given_curvature(self, here: Reading) -> Array:
         """What the loss's `curvature` method gives: (K, rows), or (K, K, rows)."""

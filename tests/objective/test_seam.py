@@ -37,6 +37,13 @@ def test_rewritten_functions_and_gradients_are_those_of_vmap(function):
         np.testing.assert_allclose(ours(raw, y), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_no_reduction_over_outputs_is_left_inside_a_softmax():
+    slopes = jax.value_and_grad(lambda raw, _: jax.nn.logsumexp(raw) + jax.nn.softmax(raw)[0])
+    assert (
+        "reduce" not in jax.jit(lambda raw: over_rows(slopes, raw, None)).lower(np.ones((4, 9), np.float32)).as_text()
+    )
+
+
 def test_xla_would_still_repeat_a_sum_over_outputs_for_each_of_them(monkeypatch):
     def operations():
         slopes = jax.value_and_grad(lambda raw, _: raw.sum() ** 2 + (raw * raw).sum() ** 2)
