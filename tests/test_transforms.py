@@ -120,6 +120,9 @@ def test_refit_reaches_the_least_squares_leaves():
     design = np.concatenate([np.eye(4)[leaf] for leaf in model.apply(X).T], axis=1)
     best = design @ np.linalg.lstsq(design, Y + 5)[0]
     np.testing.assert_allclose(jb.refit(model, X, Y + 5, jb.losses.Squared(), steps=100).predict(X), best, atol=0.02)
+    with compilations() as compiled:
+        jb.refit(model, X, Y + 4, jb.losses.Squared(), steps=100)
+    assert not compiled
     by_adam = jb.refit(model, X, Y, optimizer=optax.adam(0.05))
     assert Smooth()(by_adam.predict(X), Y).mean() < model.history["train"][-1] - 0.01
 

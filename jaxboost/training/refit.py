@@ -1,5 +1,6 @@
 """Refitting all of a model's leaves together, with its splits held fixed."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ from jaxboost.kernels.interface import Structure
 from jaxboost.loss import LossLike
 from jaxboost.model.model import Model
 from jaxboost.objective.directions import along, moves
-from jaxboost.objective.optimizers import minimise
+from jaxboost.objective.optimizers import Optimizer, minimise
 from jaxboost.training.continuing import class_codes, continued_config
 from jaxboost.training.fit import default_loss
 from jaxboost.training.origin import Origin
@@ -59,8 +60,8 @@ def refit(
         X: The rows, as for `fit`.
         y: Their targets, or the labels of a classifier's model.
         loss: By default, the model's own.
-        optimizer: Any optax optimizer; by default L-BFGS. It sees values in units of a typical leaf, so that a rate
-            such as `optax.adam(0.05)` suits any loss.
+        optimizer: Any optax optimizer; by default L-BFGS, or Adam for a loss on ranks. It sees values in units of a
+            typical leaf, so that a rate such as `optax.adam(0.05)` suits any loss.
         steps: The optimizer's steps. The best point that it visits is kept.
         sample_weight: Relative weights.
         offset: Added to the scores.
@@ -74,11 +75,9 @@ def refit(
         >>> shifted.predict(X).mean().round(2)
         np.float64(1.5)
     """
-    import optax
-
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as an estimator's model_, not {model!r}.")
-    solver = optax.lbfgs() if optimizer is None else optimizer
+    solver = _default_optimizer(value_jumps=False) if optimizer is None else optimizer
     if isinstance(solver, str):
         raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(0.05), not {solver!r}.")
     config = Config(leaf_solver=solver, leaf_steps=steps, monotone_constraints=monotone_constraints)
@@ -87,6 +86,8 @@ def refit(
     data = Dataset(X, y, sample_weight=sample_weight, offset=offset, group=group, binner=model.binner)
     origin = Origin.of(data, default_loss(loss, model), config, {}, model)
     data, setup, forest = origin.data, origin.setup, model.forest
+    if optimizer is None and origin.start.geometry.jumps:
+        solver = _default_optimizer(value_jumps=True)
     with precision_of(data):
         problem, carry, dtype = setup.on(data), origin.carry(), data.layout.dtype
         if not np.isfinite(np.asarray(carry.reading.gradient)).all():
@@ -103,6 +104,14 @@ def refit(
         bounds=model.bounds if loss is None else None,
         constraints=setup.constraints.as_settings(),
     )
+
+
+@functools.cache
+def _default_optimizer(*, value_jumps: bool) -> Optimizer:
+    """Compiled code is keyed on the object. A line search finds no step where the value jumps, and Adam makes none."""
+    import optax
+
+    return optax.adam(0.05) if value_jumps else optax.lbfgs()
 
 
 def _refit(problem: Problem, carry: Carry, ensemble: _Ensemble) -> tuple[Array, Array]:

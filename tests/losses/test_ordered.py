@@ -89,6 +89,13 @@ def test_lambdarank_s_history_is_one_less_ndcg():
     np.testing.assert_allclose(model.history["train"], 1 - model.history["train_ndcg@10"], rtol=1e-5)
 
 
+def test_refit_moves_a_ranker():
+    model = jb.fit(X, SIGNAL + 3 * X[:, 3], n_estimators=5)
+    refitted = jb.refit(model, X, GRADES, losses.LambdaRank(10), group=QUERY)
+    before, after = (ndcg_score(GRADES.reshape(-1, 60), each.predict(X).reshape(-1, 60)) for each in (model, refitted))
+    assert after > before + 0.02
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("version", [ordering._log_totals, ordering._log_totals_by_rows])
 def test_running_totals_on_a_cpu_and_elsewhere(version, reverse):
