@@ -74,7 +74,7 @@ def _asks_for_key(function: Callable[..., Any]) -> bool:
 class Loss:
     """A loss on one row. Subclasses are frozen dataclasses and pytrees, and only `__call__` is required.
 
-    A loss with several outputs says how many in an attribute `n_outputs`.
+    A loss with several outputs says how many in an attribute `n_outputs`, or names them in `output_names`.
 
     Examples:
         >>> class Power(Loss):
@@ -163,6 +163,10 @@ class Loss:
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """New values for the fields that the constructor would have derived from the changed ones."""
         return {}
+
+    def _overrides(self, method: str) -> bool:
+        """Whether it has its own version of an optional method. A loss that wraps another answers for that one."""
+        return getattr(type(self), method) is not getattr(Loss, method)
 
     def _takes_key(self, method: str = "__call__") -> bool:
         """Whether a method is to be given a random key. A loss that wraps another answers for that one."""
@@ -279,7 +283,7 @@ def _are_swapped(first: str, second: str) -> bool:
 
 def overrides(loss: Loss, method: str) -> bool:
     """Whether a loss has its own version of an optional method."""
-    return getattr(type(loss), method) is not getattr(Loss, method)
+    return loss._overrides(method)
 
 
 def loss_name(loss: Loss) -> str:

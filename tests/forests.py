@@ -14,6 +14,8 @@ from jaxboost.trees.forest import Forest
 KINDS = {"one output": (1, 1), "a tree each": (3, 3), "shared trees": (3, 1), "directed and weighted": (3, 3, True)}
 DOMAIN = np.array([[-1.0, -np.inf, 2.0], [np.inf, 5.0, 7.0]])  # above an edge, below one, and between two
 
+WRAPPERS = {"Likelihood", "Masked"}  # the shipped losses that need an argument
+
 
 @functools.cache
 def table(times=True):

@@ -32,10 +32,10 @@ def in_child(jobs):
 SERVER = """
 import jaxboost as jb
 from tests import links
-from tests.forests import Linked, random_model, with_domain
+from tests.forests import WRAPPERS, Linked, random_model, with_domain
 
 X, path, models = np.random.default_rng(0).normal(size=(50, 2)), sys.argv[1], {}
-for name in jb.losses.__all__:
+for name in sorted(set(jb.losses.__all__) - WRAPPERS):
     loss = getattr(jb.losses, name)()
     loss = loss.prepare(np.arange(4)) if name in ("Softmax", "Ordinal") else loss
     models[name] = random_model(X, getattr(loss, "n_outputs", None) or 1, n_rounds=2, loss=loss)

@@ -81,5 +81,5 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_importing_the_package_loads_no_optional_library():
     script = "import sys, jaxboost; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    optional = {"sklearn", "matplotlib", "optax", "pandas", "polars", "pyarrow", "onnx", "treelite", "shap"}
+    optional = {"sklearn", "matplotlib", "optax", "pandas", "polars", "pyarrow", "onnx", "treelite", "shap", "numpyro"}
     assert "jaxboost" in loaded and not loaded & optional

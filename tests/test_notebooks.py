@@ -15,6 +15,7 @@ each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ip
 @each_notebook
 def test_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # scikit-learn's threads would spin while other tests hold the cores
     monkeypatch.delenv("MPLBACKEND", raising=False)  # so that pictures are drawn into the notebook
     notebook = NotebookClient(nbformat.read(path, 4), startup_timeout=600).execute(cwd=tmp_path)
     assert any("image/png" in output.get("data", ()) for output in outputs(notebook))

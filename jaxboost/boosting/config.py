@@ -20,7 +20,7 @@ from jaxboost.objective.solvers import SOLVERS
 AUTO = "auto"
 
 Check = Callable[[str, Any], None]  # from a setting's name and value; raises if the value will not do
-Signs = int | Sequence[int]  # one for all outputs, or one for each
+Signs = int | Sequence[int] | Mapping[Any, int]  # one for all outputs, one for each, or some outputs' by name
 
 
 class Setting(NamedTuple):
@@ -47,7 +47,7 @@ def _real(greatest: float, *, zero: bool = False, schedule: bool = False) -> Che
             return
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
             return
-        values = np.asarray(value)
+        values = np.asarray(list(value.values()) if schedule and isinstance(value, Mapping) else value)
         numeric = values.dtype.kind in "fiu" and values.size
         if not (numeric and np.all(values >= 0 if zero else values > 0) and np.all(values <= greatest)):
             bound = f"{'at least' if zero else 'above'} 0 and at most {greatest:g}"
@@ -99,9 +99,9 @@ class Config:
         _whole(0, 10**7, AUTO),
         elsewhere="num_boost_round num_iterations iterations max_iter n_rounds",
     )
-    learning_rate: float | jax.Array | Sequence[float] | Callable[..., Any] | str = _setting(
+    learning_rate: float | jax.Array | Sequence[float] | Mapping[Any, float] | Callable[..., Any] | str = _setting(
         AUTO,
-        "A number, one number for each output, or a schedule from the round's number to either.",
+        "A number; one for each output, as a list or a dict by name; or a schedule from the round's number to either.",
         _real(2, schedule=True),
         traceable=True,
         elsewhere="eta shrinkage_rate lr",
@@ -171,7 +171,7 @@ class Config:
     monotone_constraints: Sequence[Signs] | Mapping[Any, Signs] | None = _setting(
         None,
         "-1, 0 or 1 for each feature, as a list or a dict by name or position. An entry may be a list with one sign "
-        "for each output.",
+        "for each output, or a dict by output name, which leaves the others free.",
     )
     interaction_constraints: Sequence[Sequence[int | str]] | None = _setting(
         None, "Lists of features that may share a path. Unlisted features form one more list."
@@ -238,7 +238,7 @@ class Config:
     def tree_unflatten(cls, fixed: tuple[Any, ...], children: Iterable[Any]) -> "Config":
         config = object.__new__(cls)
         for name, value, child in zip(SETTINGS, fixed, children, strict=True):
-            vars(config)[name] = child if value is None else dict(value) if isinstance(value, _Items) else value
+            vars(config)[name] = child if value is None else _with_dicts(value)
         return config
 
 
@@ -283,6 +283,13 @@ def _hashable(value: Any) -> Any:
         return _Items((key, _hashable(item)) for key, item in value.items())
     plain = isinstance(value, list | set | np.ndarray) or type(value) is tuple
     return tuple(map(_hashable, value)) if plain else value
+
+
+def _with_dicts(value: Any) -> Any:
+    """Undoes `_hashable` for dicts."""
+    if isinstance(value, _Items):
+        return {key: _with_dicts(item) for key, item in value}
+    return tuple(map(_with_dicts, value)) if type(value) is tuple else value
 
 
 def is_number(value: object) -> bool:

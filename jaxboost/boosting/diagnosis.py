@@ -7,6 +7,7 @@ from jaxboost.boosting.driving import drive
 from jaxboost.boosting.state import Carry, Problem
 from jaxboost.data.dataset import TRAIN, Dataset
 from jaxboost.objective.seam import Reading
+from jaxboost.objective.targets import row_name
 from jaxboost.parallel.placement import to_host
 
 NO_MINIMUM = "A loss must have a minimum, so negate a likelihood or a score, and check how the labels are coded."
@@ -21,13 +22,6 @@ def _as_the_loss_sees_it(problem: Problem, carry: Carry) -> Reading:
 def _read(problem: Problem, carry: Carry) -> Reading:
     raw, values, gradient = map(to_host, drive(_as_the_loss_sees_it, problem, carry)[:3])
     return Reading(raw if problem.rows.offset is None else raw + to_host(problem.rows.offset), values, gradient)
-
-
-def _row_name(row: int, data: Dataset) -> str:
-    ends = np.cumsum(data.layout.sizes)
-    if (part := int(np.searchsorted(ends[:-1], row, "right"))) > 0:
-        return f"row {row - ends[part - 1]} of eval_set[{part - 1}]"
-    return f"row {data.row_number(row)}"
 
 
 def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError:
@@ -45,7 +39,7 @@ def explain_failure(problem: Problem, carry: Carry, data: Dataset) -> ValueError
     row = int(bad.argmax())
     y = jax.tree.map(lambda values: to_host(values)[row].tolist(), problem.rows.y)
     return ValueError(
-        f"The {what} is not finite {where}, in {bad.sum():,} rows such as {_row_name(row, data)}, where "
+        f"The {what} is not finite {where}, in {bad.sum():,} rows such as {row_name(row, data)}, where "
         f"raw={raw[:, row].squeeze().tolist()} and y={y}. {advice} jaxboost.check_loss(loss, y) can tell you more."
     )
 

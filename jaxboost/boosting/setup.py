@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxboost import kernels
 from jaxboost.boosting import defaults
+from jaxboost.boosting.by_output import with_listed_outputs
 from jaxboost.boosting.config import Config
 from jaxboost.boosting.constraints import Constraints
 from jaxboost.boosting.diagnosis import NO_MINIMUM
@@ -30,6 +31,7 @@ from jaxboost.model.model import Model
 from jaxboost.objective.binding import bind, bind_hooks, for_fixed_targets, prepared_loss
 from jaxboost.objective.check.screen import screen_loss
 from jaxboost.objective.hooks import Hooks
+from jaxboost.objective.outputs import output_names
 from jaxboost.objective.seam import Objective
 from jaxboost.objective.start.find import Start
 from jaxboost.objective.trained import trained_mask
@@ -136,6 +138,7 @@ def set_up(
     with data.processes.together():
         loss, n_outputs = prepared_loss(loss, readable, config.n_outputs)
         config = defaults.beside_network(config) if any(trained_mask(loss)) else config
+        config = with_listed_outputs(config, output_names(loss), n_outputs)
         config = defaults.complete(config, data.n_rows, len(data.binner.features), n_outputs)
         chosen = kernels.select(config.kernels, data.layout.platform)
         if data.layout.mesh is not None:

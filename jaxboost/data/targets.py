@@ -57,7 +57,10 @@ def _is_array(node: Any) -> bool:
 
 
 def read_target(y: Any, n_rows: int, weight: np.ndarray | None, name: str = "y") -> Any:
-    """`y` as a pytree of NumPy arrays. A plain array must be finite wherever its weight is not zero."""
+    """`y` as a pytree of NumPy arrays. A plain array must be finite wherever its weight is not zero.
+
+    Whether one with several columns may have NaN entries is for the loss to say.
+    """
     if isinstance(y, list) and len(y) != n_rows and all(np.shape(item)[:1] == (n_rows,) for item in y):
         y = tuple(y)
     y = jax.tree.map_with_path(
@@ -66,7 +69,8 @@ def read_target(y: Any, n_rows: int, weight: np.ndarray | None, name: str = "y")
     if not jax.tree.leaves(y):
         raise ValueError(f"Fitting requires {name} to be passed, but the target {name} is None or empty.")
     if isinstance(y, np.ndarray):
-        _require_finite(y, name, weight, "Drop such rows or give them weight 0")
+        required = np.where(np.isnan(y), 0, y) if y.ndim == 2 else y
+        _require_finite(required, name, weight, "Drop such rows or give them weight 0")
         if y.ndim == 1 and y.dtype.kind in "iu" and _size(y) >= _WHOLE_IN_FLOAT32:
             return y.astype(np.float64)  # amounts, since no label or index is so large
     return y

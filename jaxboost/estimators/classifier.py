@@ -20,6 +20,7 @@ from jaxboost.estimators.base import PARAMETERS, Booster, summed
 from jaxboost.loss import Loss, LossLike, overrides
 from jaxboost.metrics.names import named_metrics
 from jaxboost.model.model import Model
+from jaxboost.objective.outputs import output_count
 from jaxboost.prediction.predictor import LINKS
 from jaxboost.training.fit import default_loss, fit
 from jaxboost.training.monitor import Interrupted
@@ -53,7 +54,7 @@ class Classifier(ClassifierMixin, Booster):
     def _fit(self, X: Any, y: Any, sample_weight: Any, arguments: dict[str, Any]) -> Model:
         earlier: Model | None = arguments["init_model"]
         given = None if arguments["loss"] is None and earlier is None else default_loss(arguments["loss"], earlier)
-        n_outputs = arguments["n_outputs"] or getattr(given, "n_outputs", None)
+        n_outputs = arguments["n_outputs"] or (None if given is None else output_count(given))
         weight = read_weight(sample_weight, open_table(X).n_rows)
         if earlier is not None and earlier.classes is not None:
             classes = Classes(earlier.classes)

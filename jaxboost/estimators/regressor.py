@@ -11,7 +11,9 @@ from sklearn.utils import Tags
 from jaxboost.boosting.signatures import passes_on
 from jaxboost.estimators.base import PARAMETERS, Booster, summed
 from jaxboost.loss import LossLike
+from jaxboost.losses import Likelihood, Masked
 from jaxboost.model.model import Model
+from jaxboost.objective.outputs import output_count
 from jaxboost.training.fit import default_loss, fit
 
 
@@ -35,8 +37,8 @@ class Regressor(RegressorMixin, Booster):
     def _fit(self, X: Any, y: Any, sample_weight: Any, arguments: dict[str, Any]) -> Model:
         inherits_loss = arguments["loss"] is None and arguments["init_model"] is not None
         loss = arguments["loss"] = default_loss(arguments["loss"], arguments["init_model"])
-        outputs_are_known = inherits_loss or arguments["n_outputs"] or getattr(loss, "n_outputs", None)
-        if not outputs_are_known and not isinstance(y, dict | tuple):
+        outputs_are_known = inherits_loss or arguments["n_outputs"] or output_count(loss)
+        if not outputs_are_known and not isinstance(loss, Likelihood | Masked) and not isinstance(y, dict | tuple):
             shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
             if len(shape) == 2:
                 arguments.update(loss=summed(loss), n_outputs=shape[1])

@@ -14,7 +14,7 @@ from jaxboost.prediction.detached_loss import DetachedLoss
 from jaxboost.prediction.predictor import Predictor
 
 _FEATURES_SHOWN, _FIELDS_SHOWN, _CURVE_POINTS = 10, 8, 120
-_SHOWN_AS_OUTPUTS = "n_outputs", "output_names"
+_NOT_SHOWN = "n_outputs", "output_names", "stand_ins"
 _BLUE = "#2a78b8"
 _CELL = "padding:2px 14px 2px 0;border:0;text-align:left;white-space:nowrap;vertical-align:middle"
 
@@ -54,7 +54,7 @@ def _facts(model: Predictor) -> str:
     detached = isinstance(loss, DetachedLoss)
     rows = [("Loss", _text(model.loss_name) + _faint(" (code not loaded)") * detached)]
     fields = loss.fields if isinstance(loss, DetachedLoss) else vars(loss)
-    shown = [(name, value) for name, value in fields.items() if _is_plain(value) and name not in _SHOWN_AS_OUTPUTS]
+    shown = [(name, value) for name, value in fields.items() if _is_plain(value) and name not in _NOT_SHOWN]
     rows += [(f"&emsp;{_text(name)}", _text(_number(value))) for name, value in shown[:_FIELDS_SHOWN]]
     if model.inverse_link is not None:
         own = "the loss's own" if model.bounds is None else "clipping, to stay in the loss's domain"

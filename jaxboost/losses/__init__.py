@@ -4,6 +4,8 @@ from jaxboost.losses.classification import Exponential, Focal, Hinge, Logistic, 
 from jaxboost.losses.counts import Gamma, NegativeBinomial, Poisson, Tweedie
 from jaxboost.losses.cox import Cox
 from jaxboost.losses.distributions import GaussianMixture, LogNormal, Normal, StudentT
+from jaxboost.losses.likelihood import Likelihood
+from jaxboost.losses.masked import Masked
 from jaxboost.losses.ranking import LambdaRank, ListNet
 from jaxboost.losses.regression import Absolute, Expectile, Quantile, Quantiles, Squared
 from jaxboost.losses.robust import Cauchy, Huber, LogCosh, Tukey
@@ -22,10 +24,12 @@ __all__ = [
     "Hinge",
     "Huber",
     "LambdaRank",
+    "Likelihood",
     "ListNet",
     "LogCosh",
     "LogNormal",
     "Logistic",
+    "Masked",
     "Multilabel",
     "NegativeBinomial",
     "Normal",

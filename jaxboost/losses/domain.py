@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxboost.loss import Loss
+from jaxboost.objective.targets import RefusedTargets
 
 
 def target_array(loss: Loss, y: Any, *, columns: bool = False) -> np.ndarray:
@@ -26,9 +27,10 @@ def target_array(loss: Loss, y: Any, *, columns: bool = False) -> np.ndarray:
 def require_targets(loss: Loss, y: np.ndarray, allowed: np.ndarray, wanted: str, advice: str = "") -> None:
     """Raise a ValueError that quotes the first target that is not `allowed`."""
     if not allowed.all():
-        raise ValueError(
+        raise RefusedTargets(
             f"{type(loss).__name__} needs {wanted}, but y holds {y[~allowed][0].tolist()} "
-            f"({(~allowed).sum():,} of {allowed.size:,} are outside that). {advice}".strip()
+            f"({(~allowed).sum():,} of {allowed.size:,} are outside that). {advice}".strip(),
+            int(allowed.reshape(len(allowed), -1).all(1).argmin()),
         )
 
 

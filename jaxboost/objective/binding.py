@@ -36,7 +36,9 @@ from jaxboost.loss import (
 from jaxboost.objective.hooks import Hooks
 from jaxboost.objective.kinds import BATCH, GROUP, ROW, Seeded, Slopes, targets_of
 from jaxboost.objective.learned import as_vector, with_vector
+from jaxboost.objective.outputs import output_count
 from jaxboost.objective.seam import Objective, Parameters
+from jaxboost.objective.targets import with_targets_seen
 from jaxboost.objective.trained import Training, trace_training, trained_mask
 
 
@@ -161,15 +163,8 @@ def prepared_loss(loss: LossLike, data: Dataset, n_outputs: int | None) -> tuple
     """The loss, having seen the targets unless they are traced, and its number of outputs."""
     loss, rows = as_loss(loss), data.on_host().rows
     if not is_traced((rows.y, rows.weight)):
-        counted = np.asarray(rows.weight) > 0
-
-        def targets(end: int) -> Any:
-            chosen = slice(end) if counted[:end].all() else np.flatnonzero(counted[:end])
-            return jax.tree.map(lambda values: np.asarray(values)[chosen], rows.y)
-
-        loss = loss.prepare(targets(data.n_rows))
-        loss.check(targets(sum(data.layout.sizes)))
-    own = getattr(loss, "n_outputs", None)
+        loss = with_targets_seen(loss, data, rows)
+    own = output_count(loss)
     if own and n_outputs and own != n_outputs:
         raise ValueError(f"n_outputs is {n_outputs}, but the loss {loss_name(loss)} has {own} outputs.")
     n_outputs = int(own or n_outputs or 1)

@@ -1,5 +1,6 @@
 """Outputs by name."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -27,6 +28,28 @@ def test_names_reach_every_result_and_the_file(tmp_path):
         model.importances(output="scale")
     with pytest.raises(TypeError, match="has 2 outputs"):
         jb.load(tmp_path / "model", loss=jb.losses.Quantiles())
+
+
+def test_settings_take_outputs_by_name():
+    class Pair(Named):
+        def __call__(self, raw, y):
+            return ((raw - y) ** 2).sum()
+
+    def fitted(**settings):
+        config = jax.tree.map(np.asarray, jb.Config(n_estimators=3, **settings))  # as it passes through jit
+        return jb.fit(X, -X[:, :2], Pair(), **vars(config))
+
+    named = fitted(learning_rate={"<slope>": 0.1, "level": 0.5}, monotone_constraints={1: {"<slope>": 1}})
+    listed = fitted(learning_rate=[0.5, 0.1], monotone_constraints={1: [0, 1]})
+    np.testing.assert_array_equal(named.predict(X), listed.predict(X))
+    assert named.constraints == listed.constraints
+    for wrong, message in (
+        ({"learning_rate": {"level": 0.1}}, "none for .'<slope>"),
+        ({"monotone_constraints": [0, {"slope": 1}, 0]}, "one of .'level'"),
+        ({"monotone_constraints": {0: {"level": 1, 0: -1}}}, "two entries"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            fitted(**wrong)
 
 
 def test_a_classifiers_outputs_are_named_after_its_labels():

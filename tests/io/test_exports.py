@@ -12,7 +12,7 @@ import treelite
 
 import jaxboost as jb
 from tests import links
-from tests.forests import KINDS, Linked, odd_rows, random_model, reloaded, table, with_domain
+from tests.forests import KINDS, WRAPPERS, Linked, odd_rows, random_model, reloaded, table, with_domain
 
 
 def run_onnx(proto, **inputs):
@@ -124,7 +124,7 @@ def test_common_links(through, kind, changes):
     assert_close(through(model, NUMBERS, link=False), model.predict_raw(NUMBERS), atol=1e-12)
 
 
-@pytest.mark.parametrize("name", jb.losses.__all__)
+@pytest.mark.parametrize("name", sorted(set(jb.losses.__all__) - WRAPPERS))
 def test_every_shipped_link(name):
     loss = getattr(jb.losses, name)()
     loss = loss.prepare(np.arange(4)) if name in ("Softmax", "Ordinal") else loss

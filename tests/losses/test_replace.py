@@ -11,6 +11,7 @@ import pytest
 import jaxboost as jb
 from jaxboost import losses
 from jaxboost.loss import as_loss
+from tests.forests import WRAPPERS
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_replace_agrees_with_the_constructor(kind, changes):
     np.testing.assert_equal(vars(replaced), vars(constructed))
 
 
-@pytest.mark.parametrize("name", [name for name in losses.__all__ if issubclass(getattr(losses, name), jb.Loss)])
+@pytest.mark.parametrize("name", [name for name in losses.__all__ if name not in WRAPPERS])
 def test_replace_refuses_what_the_constructor_refuses(name):
     def outcome(make, changes):
         try:

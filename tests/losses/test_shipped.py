@@ -13,6 +13,7 @@ from scipy import special, stats
 import jaxboost
 from jaxboost import losses
 from jaxboost.loss import overrides
+from tests.forests import WRAPPERS
 
 N = 12
 random = np.random.default_rng(0)
@@ -290,7 +291,7 @@ def finite_differences(function, raw, step, signs):
 
 
 def test_every_shipped_loss_has_a_case():
-    assert {type(case.loss).__name__ for case in CASES.values()} == set(losses.__all__) - ELSEWHERE
+    assert {type(case.loss).__name__ for case in CASES.values()} == set(losses.__all__) - ELSEWHERE - WRAPPERS
 
 
 @every_case
