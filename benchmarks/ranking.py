@@ -105,7 +105,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=1, help="how many times to draw the five folds")
     arguments = parser.parse_args()
     if arguments.speed:
-        print("| Queries | jaxboost, s | LightGBM, s | Ratio | NDCG@10 | LightGBM's |\n|---|---|---|---|---|---|")
+        print("| Queries, and the rows in each | jaxboost, s | LightGBM, s | Ratio | NDCG@10 | LightGBM's |")
+        print("|---" * 6 + "|")
         for shape in SHAPES:
             print(speed(*shape), flush=True)
         return

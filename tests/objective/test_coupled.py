@@ -55,6 +55,7 @@ def test_a_round_makes_one_pass_over_a_loss_that_gives_its_curvature(loss, y, mo
     assert np.median(np.diff(by_round)) == 1
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="It rewrites a scan that is in a derivative's rule.")
 def test_the_curvature_shares_the_gradient_s_loop():
     data = jb.Dataset(X, Y.clip(0), group=np.arange(200) // 10)
     slopes = set_up(data, jb.losses.LambdaRank(), jb.Config(), {}).objective.slopes
