@@ -49,6 +49,7 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
                 ffi::BufferR1<ffi::S32> place, ffi::BufferR1<ffi::U8> usual, ffi::BufferR1<ffi::U32> row_starts,
                 ffi::BufferR1<ffi::U32> by_row, ffi::BufferR1<ffi::U32> column_starts,
                 ffi::BufferR1<ffi::U32> entry_rows, ffi::BufferR1<ffi::U8> entry_bins,
+                ffi::BufferR1<ffi::U16> codes, ffi::BufferR1<ffi::U32> coded,
                 ffi::BufferR3<ffi::F32> gradient, ffi::BufferR2<ffi::F32> curvature, ffi::BufferR1<ffi::PRED> active,
                 ffi::BufferR1<ffi::S32> n_bins, ffi::BufferR1<ffi::PRED> categorical, ffi::BufferR2<ffi::S32> monotone,
                 ffi::BufferR2<ffi::PRED> groups, ffi::BufferR1<ffi::U32> seeds, ffi::RemainingArgs setting_values,
@@ -73,7 +74,8 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
     const bool entries_agree = !is_sparse ? n_dense == n_columns
                                           : n_columns < 1 << 24 && holds(place, n_columns) && holds(usual, n_columns) &&
                                                 holds(row_starts, n + 1) && holds(column_starts, n_columns + 1) &&
-                                                holds(entry_rows, n_entries) && holds(entry_bins, n_entries);
+                                                holds(entry_rows, n_entries) && holds(entry_bins, n_entries) &&
+                                                (holds(coded, 0) || holds(codes, n_entries));
     const bool outputs_agree = holds(*children, n_trees * n_splits * 2) && holds(*column, n_trees * n_splits) &&
                                holds(*left_bins, n_trees * n_splits * kBins / 8) && holds(*gain, n_trees * n_splits) &&
                                holds(*count, n_trees * n_leaves) && holds(*leaf, n_trees * n);
@@ -89,7 +91,8 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
     const int spare_parts = 2 * std::max<int64_t>(pool.num_threads(), 1);
     const Entries entries = {n_entries, is_sparse ? place.typed_data() : nullptr, usual.typed_data(),
                              row_starts.typed_data(), by_row.typed_data(), column_starts.typed_data(),
-                             entry_rows.typed_data(), entry_bins.typed_data()};
+                             entry_rows.typed_data(), entry_bins.typed_data(), codes.typed_data(),
+                             coded.typed_data(), static_cast<int64_t>(coded.element_count())};
     const Problem problem = {n, n_columns, n_dense, n_groups, static_cast<int>(n_leaves), max_leaves, max_depth,
                              spare_parts, best_first, Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
                              n_bins.typed_data(), entries, settings};
@@ -126,6 +129,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxboost_grow, jaxboost::Grow,
                                   .Arg<ffi::BufferR1<ffi::U32>>()
                                   .Arg<ffi::BufferR1<ffi::U32>>()
                                   .Arg<ffi::BufferR1<ffi::U8>>()
+                                  .Arg<ffi::BufferR1<ffi::U16>>()
+                                  .Arg<ffi::BufferR1<ffi::U32>>()
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()

@@ -18,6 +18,9 @@ struct Entries {
   const uint8_t* usual;
   const uint32_t *row_starts, *by_row, *column_starts, *rows;
   const uint8_t* bins;
+  const uint16_t* codes;
+  const uint32_t* coded;
+  int64_t n_coded;  // 0 if there are no codes
 
   struct Span {
     int64_t begin, end;

@@ -55,7 +55,10 @@ inline void Pause() {}
 #endif
 
 // Asks for a cache line as far as the second level. The first has room for few misses, and histograms need those.
-inline void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void Prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  __asm__ volatile("");  // else GCC drops a function that only prefetches, as having no effect
+}
 
 template <class Body>
 JB_AVX2 __attribute__((flatten, noinline)) auto RunWithAvx2(const Body& body) {

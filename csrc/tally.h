@@ -25,6 +25,11 @@ struct SparseLayout {
     for (uint32_t i = 0; i < size(); ++i) addresses[columns[i]] = {i, first_slots[i]};
   }
 
+  // A function from an entry, as `Entries::by_row` has it, to its column's address.
+  auto Finder() const {
+    return [table = addresses.data(), last = addresses.size() - 1](uint32_t entry) { return table[std::min<size_t>(entry / kBins, last)]; };
+  }
+
   uint32_t size() const { return columns.size(); }
   uint32_t n_slots() const { return first_slots.back(); }
 
@@ -52,55 +57,12 @@ class Tally {
 
   // Takes the counted rows of `leaf` in some blocks.
   void Take(Sapling<S>& tree, const SparseLayout& layout, int leaf, int64_t first_block, int64_t end_block, bool sum) {
-    const Entries entries = tree.problem.entries;
-    const SparseLayout::Address* const addresses = layout.addresses.data();
-    const uint32_t last_column = tree.problem.n_columns - 1;
-    auto each_entry = [&](auto visit) {
-      for (int64_t block = first_block; block < end_block; ++block) {
-        const Partition::Run run = tree.partition.run(leaf, block, Partition::kCounted);
-        const uint16_t* rows = tree.partition.rows(block, run);
-        const int64_t first = tree.partition.first_row(block);
-        const Cell* const cells = tree.space.cells;
-        for (int64_t i = 0; i < std::min(2 * kAhead, run.size); ++i) {  // no row before these has asked for them
-          Prefetch(entries.row_starts + first + rows[i]);
-          Prefetch(cells + first + rows[i]);
-        }
-        for (int64_t i = 0; i < std::min(kAhead, run.size); ++i) {
-          Prefetch(entries.by_row + entries.row_starts[first + rows[i]]);
-        }
-        for (int64_t i = 0; i < run.size; ++i) {
-          const int64_t row = first + rows[i], soon = first + rows[std::min<int64_t>(i + kAhead, run.size - 1)];
-          const int64_t later = first + rows[std::min<int64_t>(i + 2 * kAhead, run.size - 1)];
-          Prefetch(entries.row_starts + later);
-          Prefetch(cells + later);
-          Prefetch(entries.by_row + entries.row_starts[soon]);
-          Prefetch(entries.by_row + entries.row_starts[soon + 1]);
-          const Lanes sums = Unpacked(cells[row]);
-          const auto [begin, end] = entries.OfRow(row);
-          for (int64_t at = begin; at < end; ++at) {
-            const uint32_t entry = entries.by_row[at];
-            visit(row, sums, addresses[std::min(entry >> 8, last_column)], entry & 255);
-          }
-        }
-      }
-    };
+    const Rows rows = {tree, leaf, first_block, end_block};
     whole_table_ = false;
-    if (sum) {
-      slots_.resize(layout.n_slots() + kBins);
-      std::memset(slots_.data(), 0, slots_.size() * sizeof(Slot));
-      Slot* const slots = slots_.data();
-      each_entry([=](int64_t, Lanes sums, auto address, uint32_t bin) { slots[address.first_slot + bin].sums += sums; });
-      return;
-    }
-    starts_.assign(layout.size() + 3, 0);
-    uint32_t* const starts = starts_.data();
-    each_entry([=](int64_t, Lanes, auto address, uint32_t) { ++starts[address.index + 2]; });
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    sorted_.resize(std::max<size_t>(sorted_.size(), starts_.back()));
-    Sorted* const sorted = sorted_.data();
-    each_entry([=](int64_t row, Lanes, auto address, uint32_t bin) {
-      sorted[starts[address.index + 1]++] = {static_cast<uint32_t>(row), bin};
-    });
+    if (!sum) return Sort(rows, layout);
+    slots_.resize(layout.n_slots() + kBins);
+    std::memset(slots_.data(), 0, slots_.size() * sizeof(Slot));
+    tree.problem.entries.n_coded ? SumCodes(rows, layout) : Sum(rows, layout);
   }
 
   // Takes the root's rows, whose entries the table has already sorted.
@@ -130,13 +92,95 @@ class Tally {
     uint32_t row, bin;
   };
 
+  struct alignas(sizeof(Cell)) Packed {
+    Cell cell;
+  };
+
+  // The counted rows of a leaf in some blocks.
+  struct Rows {
+    Sapling<S>& tree;
+    int leaf;
+    int64_t first_block, end_block;
+
+    // Calls visit(row, its cell, the first of its `values`, their end), for an array that has a value for each entry.
+    template <class T, class Visit>
+    void Each(const T* values, const Visit visit) const {
+      const Entries entries = tree.problem.entries;
+      for (int64_t block = first_block; block < end_block; ++block) {
+        const Partition::Run run = tree.partition.run(leaf, block, Partition::kCounted);
+        const uint16_t* const rows = tree.partition.rows(block, run);
+        const int64_t first = tree.partition.first_row(block), last = run.size - 1;
+        const Cell* const cells = tree.space.cells + first;
+        const uint32_t* const starts = entries.row_starts + first;
+        auto fetch_start = [&](int64_t i) { Prefetch(starts + rows[i]), Prefetch(cells + rows[i]); };
+        auto fetch_values = [&](int64_t i) { Prefetch(values + starts[rows[i]]), Prefetch(values + starts[rows[i] + 1]); };
+        for (int64_t i = 0; i < std::min(2 * kAhead, run.size); ++i) fetch_start(i);
+        for (int64_t i = 0; i < std::min(kAhead, run.size); ++i) fetch_values(i);
+        for (int64_t i = 0; i < run.size; ++i) {
+          fetch_start(std::min(i + 2 * kAhead, last));
+          fetch_values(std::min(i + kAhead, last));
+          const Entries::Span span = entries.OfRow(first + rows[i]);
+          visit(first + rows[i], cells[rows[i]], values + span.begin, values + span.end);
+        }
+      }
+    }
+  };
+
+  void Sum(const Rows& rows, const SparseLayout& layout) {
+    rows.Each(rows.tree.problem.entries.by_row, [slots = slots_.data(), find = layout.Finder()](int64_t, const Cell& cell, auto at, auto end) {
+      for (const Lanes sums = Unpacked(cell); at < end; ++at) slots[find(*at).first_slot + *at % kBins].sums += sums;
+    });
+  }
+
+  // Twice as fast: an entry is half as long and needs no looking up, and packed cells with no gaps stay in cache.
+  void SumCodes(const Rows& rows, const SparseLayout& layout) {
+    const Entries& entries = rows.tree.problem.entries;
+    size_t room = 1;
+    while (room < static_cast<size_t>(entries.n_coded)) room *= 2;
+    packed_.resize(room);
+    Packed* const packed = packed_.data();
+    auto flush = [&, find = layout.Finder()] {
+      for (int64_t code = 0; code < entries.n_coded; ++code) {
+        const uint32_t entry = entries.coded[code];
+        slots_[find(entry).first_slot + entry % kBins].sums += Unpacked(packed[code].cell);
+        packed[code].cell = Cell{};
+      }
+    };
+    uint64_t load = Cells<S>::kEmptyLoad;
+    rows.Each(entries.codes, [&, packed, mask = room - 1](int64_t, const Cell& own, auto at, auto end) {
+      const Cell cell = own;
+      if (Cells<S>::Overflows(load, cell)) {
+        flush();
+        Cells<S>::Overflows(load = Cells<S>::kEmptyLoad, cell);
+      }
+      for (; at < end; ++at) packed[*at & mask].cell += cell;
+    });
+    flush();
+  }
+
+  void Sort(const Rows& rows, const SparseLayout& layout) {
+    const uint32_t* const by_row = rows.tree.problem.entries.by_row;
+    const auto find = layout.Finder();
+    starts_.assign(layout.size() + 3, 0);
+    uint32_t* const starts = starts_.data();
+    rows.Each(by_row, [=](int64_t, const Cell&, auto at, auto end) {
+      for (; at < end; ++at) ++starts[find(*at).index + 2];
+    });
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    sorted_.resize(std::max<size_t>(sorted_.size(), starts_.back()));
+    rows.Each(by_row, [=, sorted = sorted_.data()](int64_t row, const Cell&, auto at, auto end) {
+      for (; at < end; ++at) sorted[starts[find(*at).index + 1]++] = {static_cast<uint32_t>(row), *at % kBins};
+    });
+  }
+
   static Lanes Unpacked(const Cell& cell) {
-    if constexpr (S == 1) return Lanes{Cells<1>::Unpack(cell, 0), Cells<1>::Unpack(cell, 1), 1, 0};
+    if constexpr (S == 1) return Lanes{Cells<1>::Unpack(cell, 0), Cells<1>::Unpack(cell, 1), Cells<1>::Unpack(cell, 2), 0};
     else return cell;
   }
 
   bool whole_table_ = false;
   std::vector<Slot> slots_;
+  std::vector<Packed> packed_;  // all zeros between uses
   std::vector<uint32_t> starts_;
   std::vector<Sorted> sorted_;
 };

@@ -13,7 +13,7 @@ from jaxboost.data.messages import warn
 from jaxboost.data.parts import Part
 from jaxboost.data.survey import within
 from jaxboost.kernels import CpuKernels, Kernels, host
-from jaxboost.kernels.interface import Entries, Table
+from jaxboost.kernels.interface import N_BINS, Entries, Table
 from jaxboost.kernels.memory import capacity, readable, release_scratch
 from jaxboost.kernels.sparse import Bins, SparseBins, by_rows
 from jaxboost.parallel.placement import deal_rows, own_share, place
@@ -145,14 +145,8 @@ def _with_entries(
     stored, usual = rest.stored, rest.usual
     limits.require("Stored entries in X", stored.nnz, limits.MAX_ENTRIES)
     stored = by_rows(stored.data ^ usual.take(stored.indices), stored.indices, stored.indptr, len(usual))
-    by_column, room = stored.tocsc(), host.padded_size(max(stored.nnz, 1))
-
-    def padded(values: np.ndarray, dtype: type) -> np.ndarray:
-        out = host.aligned_empty((room,), dtype)
-        out[: len(values)], out[len(values) :] = values, 0
-        return out
-
-    by_row = padded(stored.indices, np.uint32)
+    by_column = stored.tocsc()
+    by_row = _padded(stored.indices, np.uint32)
     by_row <<= 8
     by_row[: stored.nnz] |= stored.data
     entries = Entries._make(
@@ -163,8 +157,9 @@ def _with_entries(
             stored.indptr.astype(np.uint32),
             by_row,
             by_column.indptr.astype(np.uint32),
-            padded(by_column.indices, np.uint32),
-            padded(by_column.data, np.uint8),
+            _padded(by_column.indices, np.uint32),
+            _padded(by_column.data, np.uint8),
+            *_short_codes(stored.indices, stored.data, binner.n_bins),
         )
     )
     varies = np.diff(by_column.indptr) > 0
@@ -180,6 +175,26 @@ def _with_entries(
     )
     weakref.finalize(table.bins, release_scratch)
     return table
+
+
+def _padded(values: np.ndarray, dtype: type) -> np.ndarray:
+    out = host.aligned_empty((host.padded_size(max(len(values), 1)),), dtype)
+    out[: len(values)], out[len(values) :] = values, 0
+    return out
+
+
+def _short_codes(columns: np.ndarray, bins: np.ndarray, n_bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Entries.codes` and `Entries.coded`."""
+    firsts = np.cumsum(n_bins, dtype=np.intp) - n_bins
+    slots, is_used = firsts.take(columns), np.zeros(n_bins.sum(), bool)
+    slots += bins
+    is_used[slots] = True
+    if np.count_nonzero(is_used) > 2**16:
+        return np.zeros(0, np.uint16), np.zeros(0, np.uint32)
+    used, code_of = np.flatnonzero(is_used), np.zeros(len(is_used), np.uint16)
+    code_of[used] = np.arange(len(used))
+    column = np.searchsorted(firsts, used, "right") - 1
+    return _padded(code_of.take(slots), np.uint16), _padded(column * N_BINS + used - firsts[column], np.uint32)
 
 
 def _placed(

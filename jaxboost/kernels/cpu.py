@@ -14,7 +14,7 @@ from jaxboost.kernels.native import library, warn_of_slow_path
 from jaxboost.kernels.xla import Kernels
 
 _LEAST_ROOM = 256  # leaves; room that is not used costs the native grower nothing
-_NO_ENTRIES = Entries._make(np.zeros(0, dtype) for dtype in ("i4", "u1", "u4", "u4", "u4", "u4", "u1"))
+_NO_ENTRIES = Entries._make(np.zeros(0, dtype) for dtype in ("i4", "u1", "u4", "u4", "u4", "u4", "u1", "u2", "u4"))
 
 
 @functools.cache

@@ -27,6 +27,8 @@ class Entries(NamedTuple):
     column_starts: Array  # (columns + 1,) uint32
     rows: Array  # (entries,) uint32, rising within a column
     bins: Array  # (entries,) uint8
+    codes: Array  # (entries,) uint16: `by_row` again, as places in `coded`. Both are empty if those would not do
+    coded: Array  # uint32: the distinct values of `by_row`
 
 
 class Table(NamedTuple):

@@ -28,14 +28,19 @@ def random_tables(random, n_rows, n_columns, n_dense):
     def padded(values, dtype):
         return np.pad(values.astype(dtype), (0, bins.size // 2 - len(values)))
 
+    by_row = column * 256 + bins[row, column]
+    coded, codes = np.unique(by_row, return_inverse=True)
+    has_codes = random.integers(2)
     entries = Entries(
         place=np.where(is_dense, np.cumsum(is_dense) - 1, -1).astype(np.int32),
         usual=usual,
         row_starts=np.searchsorted(row, np.arange(n_rows + 1)).astype(np.uint32),
-        by_row=padded(column * 256 + bins[row, column], np.uint32),
+        by_row=padded(by_row, np.uint32),
         column_starts=np.searchsorted(sorted_column, np.arange(n_columns + 1)).astype(np.uint32),
         rows=padded(sorted_row, np.uint32),
         bins=padded(bins[sorted_row, sorted_column], np.uint8),
+        codes=padded(codes, np.uint16),
+        coded=np.pad(coded.astype(np.uint32), (0, 256 * n_columns - len(coded)))[: None if has_codes else 0],
     )
     dense = bins[:, is_dense]
     return Table(dense, dense.T, n_bins, None, entries), Table(bins, None, n_bins, None)
