@@ -43,7 +43,8 @@ def check_partition(kernels: Kernels, n_rows: int) -> None:
         table, leaf = random_table(rng, n_rows, n_columns), rng.integers(0, n_leaves, n_rows, np.uint16)
         column, sets = rng.integers(0, n_columns, n_leaves, np.int32), rng.random((n_leaves, N_BINS)) < 0.5
         right = np.where(np.arange(n_leaves) % 3, rng.integers(0, 2**16, n_leaves), np.arange(n_leaves))
-        stays = sets[leaf, np.asarray(table.bins)[np.arange(n_rows), column[leaf]]]
+        own_bins = np.asarray(table.bins)[np.arange(n_rows), column[leaf]]
+        stays = sets[leaf, own_bins]
         left_bins = np.packbits(sets, axis=1, bitorder="little")
         moved = jax.jit(kernels.partition)(table, leaf, column, left_bins, right.astype(np.int32))
         assert_array_equal(moved, np.where(stays, leaf, right[leaf]).astype(np.uint16), strict=True)

@@ -128,7 +128,8 @@ def _over_leaves(model: Predictor, columns: np.ndarray, points: np.ndarray) -> n
         bins = points[first : first + size].T
         weight = np.repeat(nodes.share[:, None], bins.shape[1], axis=1)
         fixed = np.flatnonzero(nodes.is_split & (slot[nodes.column] >= 0))
-        turns = nodes.goes_left(fixed[:, None], bins[slot[nodes.column[fixed]]])
+        split_on = nodes.column[fixed]
+        turns = nodes.goes_left(fixed[:, None], bins[slot[split_on]])
         weight[nodes.left[fixed]], weight[nodes.left[fixed] + 1] = turns, ~turns
         for level in nodes.levels[2:]:
             weight[level] *= weight[nodes.parent[level]]

@@ -37,11 +37,13 @@ def _shares_of_outputs(nodes: Nodes) -> np.ndarray:
     A tree that moves several outputs along a direction is divided by its squared move in each. That is taken as a
     share of all the trees' squared moves in the same output, so that the outputs' units do not matter.
     """
-    own = np.eye(nodes.trees_per_round)[nodes.place_in_round[nodes.roots[:-1]]]
+    places = nodes.place_in_round[nodes.roots[:-1]]
+    own = np.eye(nodes.trees_per_round)[places]
     if nodes.trees_per_round == 1 or nodes.outputs_per_tree == 1:
         return own
     leaves, moves = np.flatnonzero(~nodes.is_split), np.zeros(own.shape)
-    chance = nodes.weight[leaves] / np.maximum(nodes.weight[nodes.roots[nodes.tree[leaves]]], np.finfo(float).tiny)
+    roots = nodes.roots[nodes.tree[leaves]]
+    chance = nodes.weight[leaves] / np.maximum(nodes.weight[roots], np.finfo(float).tiny)
     np.add.at(moves, nodes.tree[leaves], chance[:, None] * nodes.value[leaves] ** 2)
     moves /= np.where(moves.any(0), moves.sum(0), 1)
     return np.divide(moves, moves.sum(1, keepdims=True), out=own, where=moves.any(1, keepdims=True))

@@ -134,6 +134,7 @@ def _earlier_turn(nodes: Nodes, feature: np.ndarray) -> np.ndarray:
     searching = np.flatnonzero(nodes.depth > 1)
     while len(searching):
         above = nodes.parent[earlier[searching]]
-        searching = searching[(above >= 0) & (feature[above] != feature[nodes.parent[searching]])]
+        differs = feature[above] != feature[nodes.parent[searching]]
+        searching = searching[(above >= 0) & differs]
         earlier[searching] = nodes.parent[earlier[searching]]
     return earlier

@@ -121,7 +121,8 @@ def _ensemble(export: Export) -> dict[str, Any]:
     def tensor(values: np.ndarray, dtype: DTypeLike = export.dtype) -> onnx.TensorProto:
         return numpy_helper.from_array(values.astype(dtype))
 
-    firsts = number[roots[nodes.is_split[roots]]] + copies * len(inner)
+    split_roots = roots[nodes.is_split[roots]]
+    firsts = number[split_roots] + copies * len(inner)
     return {
         "n_targets": len(outputs),
         "tree_roots": of_splits(firsts, last_roots).tolist(),

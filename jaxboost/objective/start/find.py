@@ -151,7 +151,7 @@ def _is_among_poles(land: Landscape, constant: Small) -> Small:
 
 def _first_constant(land: Landscape, number: Small) -> tuple[Small, Small]:
     """The guesses, and then a point past each output's pole. Also says whether there is such a point."""
-    none = xp.zeros(len(land.base), land.dtype), np.False_
+    none: tuple[Small, Small] = xp.zeros(len(land.base), land.dtype), np.False_
     guessed = when(number < N_GUESSES, lambda _: (guess(land, number), np.True_), none)
     return when(number >= N_GUESSES, lambda _: past_a_pole(land, number - N_GUESSES), guessed)
 
