@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxboost import kernels
 from jaxboost.boosting import defaults
 from jaxboost.boosting.by_output import with_listed_outputs
+from jaxboost.boosting.choice import choose_kernels
 from jaxboost.boosting.config import Config
 from jaxboost.boosting.constraints import Constraints
 from jaxboost.boosting.diagnosis import NO_MINIMUM
@@ -36,7 +36,6 @@ from jaxboost.objective.seam import Objective
 from jaxboost.objective.start.find import Start
 from jaxboost.objective.trained import trained_mask
 from jaxboost.parallel.placement import outside_any_mesh
-from jaxboost.parallel.sharded import ShardedKernels
 from jaxboost.trees.forest import Forest
 
 _WRONG_ARGUMENTS = "Pass a jaxboost.Dataset and a jaxboost.Config. For arrays and keywords, use jaxboost.fit."
@@ -140,9 +139,8 @@ def set_up(
         config = defaults.beside_network(config) if any(trained_mask(loss)) else config
         config = with_listed_outputs(config, output_names(loss), n_outputs)
         config = defaults.complete(config, data.n_rows, len(data.binner.features), n_outputs)
-        chosen = kernels.select(config.kernels, data.layout.platform)
-        if data.layout.mesh is not None:
-            chosen = ShardedKernels(chosen, data.layout.mesh)
+    chosen = choose_kernels(config, readable, n_outputs)
+    with data.processes.together():
         plan = make_plan(config, readable, n_outputs, chosen)
         objective = bind(loss, rows, n_outputs, chosen, hessian=plan.solver.needs_hessian)
         objective = for_fixed_targets(objective, readable.rows) if keeps_y else objective

@@ -14,6 +14,7 @@ from jax import Array
 from jaxboost.boosting import defaults
 from jaxboost.boosting.config import Config
 from jaxboost.data.dataset import Dataset
+from jaxboost.loss import LossLike
 from jaxboost.losses import Logistic
 from jaxboost.model.model import Model
 from jaxboost.training.fit import fit
@@ -107,21 +108,28 @@ def _are_same(model: Model, again: Model) -> bool:
     return all(np.array_equal(*pair) for pair in pairs)
 
 
+def _timed_fit(data: Dataset, loss: LossLike, depth: int | None, n_trees: int, kernels: str) -> tuple[float, Model]:
+    settings: dict[str, Any] = {"n_estimators": n_trees, "learning_rate": _RATE, "kernels": kernels}
+    if depth is not None:
+        settings.update(max_depth=depth, min_samples_leaf=1)
+    began = time.perf_counter()
+    model = fit(data, loss=loss, verbose=False, **settings)
+    return time.perf_counter() - began, model
+
+
 def time_jaxboost(kernels: str, task: Task) -> Iterator[Timing]:
     """`jaxboost.fit` with the kernels of this name. Compiling is what a first fit takes beyond a second."""
     for index, case in enumerate(_cases(task)):
         binning, data = _timed(functools.partial(Dataset, case.X, case.y))
-        size: dict[str, Any] = {} if case.depth is None else {"max_depth": case.depth, "min_samples_leaf": 1}
-        boost = functools.partial(
-            fit, data, n_estimators=task.n_trees, learning_rate=_RATE, kernels=kernels, verbose=False, **size
-        )
-        own = functools.partial(boost, loss=_pinball if case.kinked else Logistic())
-        (first, model), (second, again) = _timed(own), _timed(own)
+        loss: LossLike = _pinball if case.kinked else Logistic()
+        first, model = _timed_fit(data, loss, case.depth, task.n_trees, kernels)
+        second, again = _timed_fit(data, loss, case.depth, task.n_trees, kernels)
         yield Timing(
             f"a round, {case.name}", second / task.n_trees, model.history["train"][-1], _are_same(model, again)
         )
         if case.kinked:
-            yield Timing("compiling an edited loss", _timed(functools.partial(boost, loss=_edited_pinball))[0] - second)
+            edited, _ = _timed_fit(data, _edited_pinball, case.depth, task.n_trees, kernels)
+            yield Timing("compiling an edited loss", edited - second)
         if index == 0:
             yield Timing("binning", binning)
             yield Timing("compiling", first - second)

@@ -46,12 +46,12 @@ def _for_gpu(name: str, device: jax.Device, check: Check | None) -> GpuKernels:
         if missing:
             raise ValueError(f'kernels="cuda" needs {missing} Or use kernels="auto".')
         return cuda.for_device(device)
-    if check is None or not cuda.is_nvidia(device):
+    if not cuda.is_nvidia(device):
         return GpuKernels()
     if missing:
         return fall_back(f"They need {missing}")
     kernels = cuda.for_device(device)
-    if fault := check(kernels):
+    if check and (fault := check(kernels)):
         return fall_back(
             f"They failed their self-check on {device.device_kind}: {fault}\n"
             "Please report this, with the output of python -m jaxboost.devices."

@@ -1,7 +1,7 @@
 """Trying kernels against the plain-XLA ones, on skewed rows of a given size. A mismatch raises an AssertionError."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -56,17 +56,19 @@ def trial_problem(trial: Trial, seed: int = 0) -> tuple[Table, Growth]:
         "category_penalty": 1,
         "max_cuts": 64,
     }
-    growth = Growth._make(
-        [
-            np.float32(gradient * active)[None],
-            np.float32(rng.gamma(4, size=n_rows) * active)[None],
-            active,
-            np.int32(rng.integers(-1, 2, (1, n_columns)) * ~categorical) if trial.monotone else None,
-            rng.random((trial.n_groups, n_columns)) < 0.7,
-            GrowSettings(**jax.tree.map(np.float32, settings)),
-            np.uint32([seed]),
-        ]
-    )
+    signs = rng.integers(-1, 2, (1, n_columns), np.int32)
+    signs[:, categorical] = 0
+    curvature = rng.gamma(4, size=(1, n_rows))
+    gradient[:, ~active] = curvature[:, ~active] = 0
+    arrays: dict[str, Any] = {
+        "gradient": gradient.astype(np.float32)[None],
+        "curvature": curvature.astype(np.float32),
+        "active": active,
+        "monotone": signs if trial.monotone else None,
+        "groups": rng.random((trial.n_groups, n_columns)) < 0.7,
+        "seeds": np.full(1, seed, np.uint32),
+    }
+    growth = Growth(**arrays, settings=GrowSettings(**jax.tree.map(np.float32, settings)))
     table = Table(*jax.device_put((columns.T, columns, n_bins, categorical if trial.categories else None)))
     return table, growth
 

@@ -120,9 +120,9 @@ def test_a_compiler_error_is_raised_with_its_log():
     ("name", "config", "n_devices", "n_rows", "most_launches", "most_in_a_pass"),
     [
         ("xla", BEST_FIRST, 1, N_ROWS, 4000, 300),
-        ("cuda", BEST_FIRST, 1, N_ROWS, 300, 4),
-        ("cuda", LEVEL_WISE, 1, N_ROWS, 250, 0),
-        ("cuda", BEST_FIRST, 64, 10**9, 400, 6),
+        ("auto", BEST_FIRST, 1, N_ROWS, 300, 4),
+        ("auto", LEVEL_WISE, 1, N_ROWS, 250, 0),
+        ("auto", BEST_FIRST, 64, 10**9, 400, 6),
     ],
     ids=["xla", "default", "depth 8", "default on 64"],
 )
@@ -141,5 +141,5 @@ def test_a_round_compiles_for_h100s_to_few_launches_in_little_memory(
     assert count.launches <= most_launches and count.in_a_pass <= most_in_a_pass
     assert count.launches >= PASSES * count.in_a_pass >= 4 * PASSES * (config is BEST_FIRST)
     assert program_bytes(compiled) < 160 * n_rows / n_devices  # the bins alone are 64 bytes a row
-    assert (launcher.LAUNCH in text) == (name == "cuda")
+    assert (launcher.LAUNCH in text) == (name == "auto")
     assert not re.search("all-gather|all-to-all|collective-permute", text)  # only sums cross between devices

@@ -19,6 +19,7 @@ class Broken(Kernels):
 
 @pytest.fixture(autouse=True)
 def few_checks(monkeypatch):
+    jax.config.update("jax_disable_most_optimizations", True)  # conftest.py puts it back
     monkeypatch.setattr(command, "CHECKS", {name: CHECKS[name] for name in ("partition", "row sums")})
 
 

@@ -3,13 +3,18 @@
 import os
 import signal
 import time
+import warnings
 
 import jax
 import numpy as np
 import pytest
 
 import jaxboost as jb
+from jaxboost import kernels
+from jaxboost.boosting.choice import choose_kernels
 from jaxboost.data import binner
+from jaxboost.kernels import CudaKernels, GpuKernels
+from jaxboost.kernels.cuda.launcher import Gpu
 from jaxboost.parallel import processes as processes
 from jaxboost.parallel.placement import to_host
 from jaxboost.training import checkpoint, loop
@@ -80,6 +85,11 @@ def first_launch(folder):
     yield "bad setting", cases.failure(jb.fit, X, y, max_depth=-rank or 3, mesh=mesh)
     yield "other setting", cases.failure(own_fit, learning_rate=0.1 + rank)
 
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True, action="always") as warned:
+        patch.setattr(kernels, "select", lambda *_: GpuKernels() if rank else CudaKernels(Gpu()))
+        chosen = choose_kernels(jb.Config(), jb.Dataset(X, y, mesh=mesh), 1)
+    yield "kernels", (chosen.inner, " ".join(str(each.message) for each in warned))
+
     model = own_fit()
     yield "model", cases.summary(model)
     yield "continued", cases.summary(own_fit(init_model=model, early_stopping_rounds=None))
@@ -132,6 +142,11 @@ def test_processes_build_the_dataset_of_all_their_rows(results, monkeypatch):
     alone = datasets(*EVERYONE)
     for own in results:
         jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), own["datasets"], alone)
+
+
+def test_if_one_process_falls_back_to_plain_xla_both_do(results):
+    (first, warning), (second, _) = (own["kernels"] for own in results)
+    assert first == second == GpuKernels() and "Process 1 cannot use them" in warning
 
 
 def test_the_model_is_that_of_one_device(results):
