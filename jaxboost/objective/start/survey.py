@@ -79,5 +79,7 @@ def survey(land: Landscape, here: Reading, directions: Small | None, last: Surve
 
     least, most = (xp.full_like(last.width, limit) for limit in _WIDTH_LIMITS[land.dtype.type])
     first = _Tries(np.int32(0), last, last.width, least, most, np.False_)
-    found = while_loop(lambda tries: ~tries.done & (tries.count < _MOST_TRIES), advance, first).survey
-    return found._replace(width=xp.where(found.width < most / 2, found.width, last.width))  # else it never bends
+    tries = while_loop(lambda tries: ~tries.done & (tries.count < _MOST_TRIES), advance, first)
+    still_widening = ~tries.done & (tries.too_long == most)
+    never_bends = still_widening | (tries.survey.width >= most / 2)
+    return tries.survey._replace(width=xp.where(never_bends, last.width, tries.survey.width))
