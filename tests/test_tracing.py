@@ -219,7 +219,7 @@ def test_an_edit_compiles_only_the_loss_and_that_once(n_outputs):
 
 def test_a_smooth_loss_takes_two_passes_a_round(monkeypatch):
     passes, read = [], Objective.read
-    monkeypatch.setattr(Objective, "read", lambda *arguments: passes.append(1) or read(*arguments))
+    monkeypatch.setattr(Objective, "read", lambda *given, **named: passes.append(1) or read(*given, **named))
     at_round = {}
     callbacks = [lambda progress: at_round.update({progress.round: len(passes)})]
     jb.fit(

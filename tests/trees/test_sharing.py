@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.data import rows
+from jaxboost.data.table import padded_width
 from jaxboost.kernels.memory import release_scratch
 from tests.compilations import compilations
 
@@ -58,13 +58,13 @@ def test_extra_columns_change_no_tree(monkeypatch):
         interaction_constraints=[[0, 1, 4]],
     )
     padded = jb.fit(X, y, **settings)
-    monkeypatch.setattr(rows, "_MOST_CELLS_PADDED", 0)
+    monkeypatch.setattr("jaxboost.data.table._MOST_CELLS_PADDED", 0)
     np.testing.assert_array_equal(padded.predict(X), jb.fit(X, y, **settings).predict(X))
 
 
 @pytest.mark.parametrize(("n_rows", "n_columns", "width"), [(5000, 10, 16), (5000, 290, 320), (10**6, 10, 10)])
 def test_only_small_tables_are_padded(n_rows, n_columns, width):
-    assert rows.padded_width(n_rows, n_columns) == width
+    assert padded_width(n_rows, n_columns) == width
 
 
 def test_scratch_memory_is_kept_between_rounds_and_freed_with_the_data():
