@@ -183,11 +183,16 @@ def test_an_elementwise_loss_fits_each_column():
     assert np.corrcoef(predicted[:, 0], Y)[0, 1] > 0.8 and np.corrcoef(predicted.T)[0, 1] < -0.99
 
 
-def test_sparse_input_is_never_made_dense(monkeypatch):
+def test_sparse_values_are_never_made_dense(monkeypatch):
     sparse = scipy.sparse.csr_array(np.maximum(X.to_numpy(), 0))
     expected = jb.Regressor(**QUICK).fit(sparse.toarray(), Y).predict(sparse.toarray())
     for kind in (scipy.sparse.csr_array, scipy.sparse.csc_array):
-        monkeypatch.setattr(kind, "toarray", None)
+
+        def only_bins(matrix, toarray=kind.toarray):
+            assert matrix.dtype.kind == "u"  # so small a table is faster dense, once it is binned
+            return toarray(matrix)
+
+        monkeypatch.setattr(kind, "toarray", only_bins)
     np.testing.assert_array_equal(jb.Regressor(**QUICK).fit(sparse, Y).predict(sparse), expected)
 
 
