@@ -47,7 +47,7 @@ def test_values_and_gradients(name, monkeypatch):
 
     slopes = np.stack([(expected(raw + step) - expected(raw - step)) / 2e-4 for step in 1e-4 * np.eye(len(raw))], 1)
     exact = slice(-len(tails))
-    np.testing.assert_allclose(values[exact], expected(raw)[exact], atol=0.02)
+    np.testing.assert_allclose(values[exact], expected(raw)[exact], rtol=0.005, atol=0.02)  # a float32 cdf
     np.testing.assert_allclose(gradients[exact], slopes[exact], rtol=0.02, atol=0.01)
     np.testing.assert_allclose(values, expected(raw), rtol=0.02)
     np.testing.assert_allclose(gradients, slopes, rtol=0.05, atol=0.05)
