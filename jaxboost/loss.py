@@ -310,11 +310,11 @@ def leaf_fields(loss: Loss) -> Iterator[tuple[Loss, dataclasses.Field[Any]]]:
                 yield from leaf_fields(node) if _is_loss(node) else [(loss, field)]
 
 
-def learned_mask(loss: Loss) -> tuple[bool, ...]:
-    """Whether each of the loss's leaves is learned by Newton's method."""
+def learned_mask(loss: Loss, *, by_optimizer: bool = False) -> tuple[bool, ...]:
+    """Whether each of the loss's leaves is learned: by Newton's method, or `by_optimizer` of its own."""
     pairs = zip(jax.tree.leaves(loss), leaf_fields(loss), strict=True)
     return tuple(
-        is_real(leaf) and "learned" in field.metadata and field.metadata["optimizer"] is None
+        is_real(leaf) and "learned" in field.metadata and (field.metadata["optimizer"] is not None) == by_optimizer
         for leaf, (_, field) in pairs
     )
 

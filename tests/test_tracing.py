@@ -33,11 +33,28 @@ def test_a_second_fit_compiles_nothing():
     with compilations() as compiled:
         changes = dict(learning_rate=0.5, reg_lambda=7, min_samples_leaf=3, subsample=0.5, colsample_bynode=0.5)
         jb.fit(X, Y, Shifted(2), n_estimators=70, max_depth=3, random_state=5, **changes)
-        jb.fit(X[:850], Y[:850], Shifted(), sample_weight=Y[:850] ** 2, max_depth=3)
+        jb.fit(X[:850], Y[:850], Shifted(), n_estimators=9, max_leaves=17)
         model = jb.fit(X, Y, lambda score, target: abs(score - target), n_estimators=3, max_depth=3)
         for n_rows in range(1, 500, 7):
             model.predict(X[:n_rows])
     assert compiled == []
+
+
+@pytest.mark.parametrize(
+    ("loss", "settings", "n_programs"),
+    [
+        (lambda raw, y: (raw - y) ** 4, {"n_estimators": 400}, 0),
+        (jb.losses.Squared(), {"n_estimators": 400}, 1),
+        (lambda raw, y: (raw - y) ** 4, {}, 1),  # one for the pilot's folds and the final run together
+        (lambda raw, y: sum((raw - y + k / 99) ** 2 for k in range(40)), {}, 0),
+    ],
+    ids=["may be edited", "ready-made", "default", "long loss"],
+)
+def test_rounds_are_one_program_where_that_repays_its_compiling(loss, settings, n_programs):
+    jax.clear_caches()
+    with compilations() as compiled:
+        jb.fit(X[:200], np.random.default_rng(0).normal(X[:200, 0]), loss, max_leaves=4, **settings)
+    assert sum("_rounds_inlined" in name for name in compiled) == n_programs
 
 
 def test_edits_to_what_a_loss_refers_to_take_effect(monkeypatch):

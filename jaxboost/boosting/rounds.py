@@ -11,7 +11,7 @@ from jaxboost.boosting.pacing import updated_trend
 from jaxboost.boosting.plan import Turns
 from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles
 from jaxboost.compiler.implicit import saved
-from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, piece, when, xp
+from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, when, xp
 from jaxboost.data.dataset import HELD_OUT, TRAIN
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
@@ -48,8 +48,8 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     whole, site = _site(problem, carry)
 
     wants_hessian = plan.n_trees < plan.n_outputs <= FEW_OUTPUTS and not whole.couples_rows
-    curvature = solver.curvature(site, wants_hessian)
-    trees, leaves, leaf_weight = _grow(problem, site, curvature, carry.round)
+    leaf, grown = _grow(problem, site, solver.curvature(site, wants_hessian), carry.round)
+    trees, leaves = grown.trees, Leaves.of(site, leaf, grown.sums, grown.trees.count, grown.trusted, plan.reg_lambda)
 
     values, radius = solver.solve(leaves)
     is_finite = xp.isfinite(leaves.gradient).all()
@@ -65,13 +65,13 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
     else:
         landing = land(leaves, shrunk, parts)
 
-    geometry = _next_geometry(carry.geometry, leaves, curvature, values, radius)
+    geometry = _next_geometry(carry.geometry, leaves, grown.coupling, values, radius)
     after = carry._replace(reading=landing.reading, round=carry.round + 1, geometry=geometry, trend=trend)
     after = _trained(problem, whole, _learned(problem, whole, after, rate))
     after, losses, changes = _scored(problem, after, landing)
     healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
     shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
-    return after, Report(trees, shrunk, directions, leaf_weight, losses, changes, pace, healthy)
+    return after, Report(trees, shrunk, directions, grown.leaf_weight, losses, changes, pace, healthy)
 
 
 @piece
@@ -90,7 +90,8 @@ def _site(problem: Problem, carry: Carry) -> tuple[Objective, Site]:
         whole = objective = problem.hooks.adapted(problem.on_part(whole, TRAIN), here.scores, carry.round, plan.seed)
         if objective.kind is BATCH:
             objective = objective.weighted(_drawn_weight(objective.weight, roles))
-        here = when(problem.reads_afresh, lambda here: objective.read(here.scores), here)
+        if problem.reads_afresh:
+            here = objective.read(here.scores)
     return whole, Site(objective, here, roles, carry.geometry, seed)
 
 
@@ -103,6 +104,16 @@ class _Rules(NamedTuple):
     turns: Turns | None
 
 
+class _Grown(NamedTuple):
+    """A round's trees, and all that is small about their leaves and the curvature."""
+
+    trees: Structure
+    sums: tuple[Small, ...]  # from `sum_by_leaf`
+    leaf_weight: Small | None
+    trusted: Small
+    coupling: Small | None
+
+
 @piece
 def _grown(
     kernels: Kernels,
@@ -111,11 +122,11 @@ def _grown(
     rows: tuple[Array, Array],
     rules: _Rules,
     counters: tuple[Array, Array],
-    weighted: Array | bool,
     *,
     shape: TreeShape,
     n_trees: int,
-) -> tuple[Array, tuple[Structure, tuple[Array, ...], Array]]:
+    weighted: bool,
+) -> tuple[Array, _Grown]:
     (roles, weight), (round, seed) = rows, counters
     active = (roles == COUNTED) & (weight >= NEGLIGIBLE_WEIGHT)
     gradient = found.gradient if found.tree_gradient is None else found.tree_gradient
@@ -127,36 +138,21 @@ def _grown(
     trees, leaf = grow(kernels, table, growth, shape)
     gain = jnp.minimum(trees.gain * targets.gain_unit[:, None], jnp.finfo(jnp.float32).max)
     trees, leaf = saved((trees._replace(gain=gain.astype(jnp.float32)), leaf))
-
-    def weigh(count: Array) -> Array:
+    leaf_weight = None
+    if weighted:
         row_weight = jnp.broadcast_to(jnp.where(active, held_fixed(weight), 0), leaf.shape)
-        return kernels.leaf_sums(row_weight, leaf, shape.n_leaves).astype(count.dtype)
+        leaf_weight = kernels.leaf_sums(row_weight, leaf, shape.n_leaves).astype(jnp.float32)
+    sums = sum_by_leaf(kernels, found, leaf, shape.n_leaves)
+    return leaf, _Grown(trees, sums, leaf_weight, found.trusted, found.coupling)
 
-    leaf_weight = when(weighted, weigh, trees.count.astype(jnp.float32))
-    return leaf, (trees, sum_by_leaf(kernels, found, leaf, shape.n_leaves), leaf_weight)
 
-
-def _grow(problem: Problem, site: Site, found: Curvature, round: Small) -> tuple[Structure, Leaves, Small | None]:
-    """The round's trees, the problem of their leaves, and the leaves' sample weights."""
+def _grow(problem: Problem, site: Site, found: Curvature, round: Small) -> tuple[Array, _Grown]:
+    """Each row's leaf in each of the round's trees, and the trees."""
     plan, rows = problem.plan, problem.rows
     rules = _Rules(plan.grow, plan.monotone, plan.groups, plan.turns)
-    by_row = found._replace(trusted=None, coupling=None), (site.roles, rows.weight)
-    leaf, small = _grown(
-        site.objective.kernels,
-        rows.table,
-        *by_row,
-        rules,
-        (round, site.seed),
-        plan.weighted,
-        shape=plan.shape,
-        n_trees=plan.n_trees,
-    )
-    trees, sums, leaf_weight = fetched(small)
-    return (
-        trees,
-        Leaves.of(site, leaf, sums, trees.count, found.trusted, plan.reg_lambda),
-        leaf_weight if plan.weighted else None,
-    )
+    arguments = site.objective.kernels, rows.table, found, (site.roles, rows.weight), rules, (round, site.seed)
+    leaf, grown = _grown(*arguments, shape=plan.shape, n_trees=plan.n_trees, weighted=plan.weighted)
+    return leaf, fetched(grown)
 
 
 @piece
@@ -178,15 +174,18 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Small) -> tup
     if pacing is None:
         return None, trend
     pace = pacing.pace(carry.round, trend)
-    if (len(values) == 1 and problem.hooks.training is None) or (on_host() and not pacing.steered):
+    if len(values) == 1 and not problem.hooks.trains_network:
         return pace, trend
-    objective, here = leaves.site.objective, leaves.site.here
-    gradient = (
-        problem.on_part(objective, HELD_OUT).read(here.scores).gradient if problem.loss_changes else here.gradient
-    )
-    arguments = objective.kernels, gradient, problem.rows.part, leaves.leaf, carry.geometry.directions
-    slopes = fetched(_held_out_slopes(*arguments, n_leaves=values.shape[1]))
-    return pace, updated_trend(trend, -(slopes * values).sum(1))
+
+    def followed(trend: Small) -> Small:
+        objective, here = leaves.site.objective, leaves.site.here
+        if problem.loss_changes:
+            here = problem.on_part(objective, HELD_OUT).read(here.scores)
+        arguments = objective.kernels, here.gradient, problem.rows.part, leaves.leaf, carry.geometry.directions
+        slopes = fetched(_held_out_slopes(*arguments, n_leaves=values.shape[1]))
+        return updated_trend(trend, -(slopes * values).sum(1))
+
+    return pace, when(pacing.steered, followed, trend)
 
 
 def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> Carry:
@@ -213,7 +212,7 @@ def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> C
 def _trained(problem: Problem, whole: Objective, carry: Carry) -> Carry:
     """The carry after a round of the optimizers that some fields have."""
     hooks = problem.hooks
-    if hooks.training is None:
+    if not hooks.trains_network:
         return carry
     objective = whole.replace(parameters=carry.parameters)
     values, state = hooks.train(objective, carry.reading.scores, carry.optimizer_state)
@@ -221,15 +220,15 @@ def _trained(problem: Problem, whole: Objective, carry: Carry) -> Carry:
     return carry._replace(parameters=parameters, reference=reference, optimizer_state=state)
 
 
-def _next_geometry(old: Geometry, leaves: Leaves, found: Curvature, values: Small, radius: Small) -> Geometry:
+def _next_geometry(old: Geometry, leaves: Leaves, coupling: Small | None, values: Small, radius: Small) -> Geometry:
     """A typical step is the leaves' geometric mean, weighted by gain: neither ties nor outliers then decide it."""
-    sizes, gradient, radius, coupling = held_fixed((abs(values), leaves.gradient, radius, found.coupling))
+    sizes, gradient, radius, coupling = held_fixed((abs(values), leaves.gradient, radius, coupling))
     gain = xp.where(sizes > 0, abs(gradient) * sizes, 0)
     shares = ratio(gain, gain.sum(1, keepdims=True))
     typical = xp.exp((shares * xp.log(xp.where(gain > 0, sizes, 1))).sum(1))
     typical = xp.where(shares.any(1) & xp.isfinite(typical), typical, old.typical_step)
     directions = old.directions if coupling is None else refined(old.directions, coupling, old.mixing, _TURN_SHARE)
-    return old._replace(typical_step=typical, radius=radius, trusted=xp.asarray(found.trusted), directions=directions)
+    return old._replace(typical_step=typical, radius=radius, trusted=leaves.trusted, directions=directions)
 
 
 @piece
@@ -242,7 +241,7 @@ def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:
     if reference.kind is not BATCH:
         return reference.values(landed.scores)
     on_training_rows = problem.on_part(reference, TRAIN)
-    trained = when(problem.reads_afresh, lambda _: on_training_rows.values(landed.scores), landed.values)
+    trained = on_training_rows.values(landed.scores) if problem.reads_afresh else landed.values
     return reference.values_by_part(landed.scores, problem.rows.part, problem.plan.reported_parts[1:], trained)
 
 

@@ -31,10 +31,10 @@ from jaxboost.model.model import Model
 from jaxboost.objective.binding import bind, bind_hooks, for_fixed_targets, prepared_loss
 from jaxboost.objective.check.screen import screen_loss
 from jaxboost.objective.hooks import Hooks
+from jaxboost.objective.kinds import BATCH
 from jaxboost.objective.outputs import output_names
 from jaxboost.objective.seam import Objective
 from jaxboost.objective.start.find import Start
-from jaxboost.objective.trained import trained_mask
 from jaxboost.parallel.placement import outside_any_mesh
 from jaxboost.trees.forest import Forest
 
@@ -60,9 +60,12 @@ class Setup:
         return self.plan.n_outputs
 
     @property
-    def trains_network(self) -> bool:
-        """Whether the loss has a field with an optimizer of its own."""
-        return self.hooks.training is not None
+    def has_ready_made_loss(self) -> bool:
+        return type(self.loss(self.objective.parameters)).__module__.startswith("jaxboost.losses.")
+
+    def validated_on(self, part: int | None) -> "Setup":
+        """With the rows that decide the stopping. A round that has no use for them is not compiled again."""
+        return self.with_plan(validation_part=part) if self.objective.kind is BATCH or any(self.hooks.learned) else self
 
     def with_plan(self, **changes: Any) -> "Setup":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
@@ -136,7 +139,8 @@ def set_up(
     readable, rows = data.on_host(), data.rows
     with data.processes.together():
         loss, n_outputs = prepared_loss(loss, readable, config.n_outputs)
-        config = defaults.beside_network(config) if any(trained_mask(loss)) else config
+        hooks = bind_hooks(loss, data, n_outputs)
+        config = defaults.beside_network(config) if hooks.trains_network else config
         config = with_listed_outputs(config, output_names(loss), n_outputs)
         config = defaults.complete(config, data.n_rows, len(data.binner.features), n_outputs)
     chosen = choose_kernels(config, readable, n_outputs)
@@ -144,7 +148,6 @@ def set_up(
         plan = make_plan(config, readable, n_outputs, chosen)
         objective = bind(loss, rows, n_outputs, chosen, hessian=plan.solver.needs_hessian)
         objective = for_fixed_targets(objective, readable.rows) if keeps_y else objective
-        hooks = bind_hooks(loss, data, n_outputs)
         screen_loss(loss, rows, n_outputs)
         scorers = tuple(bind_scorer(metric, loss, objective, readable, n_outputs) for metric in metrics.values())
         form, constraints = Form.of(loss), Constraints.of(config, data.binner)

@@ -37,7 +37,7 @@ class Problem(NamedTuple):
         return self.hooks.change_parameters or self.objective.is_random or self.objective.kind is BATCH
 
     @property
-    def reads_afresh(self) -> Small:
+    def reads_afresh(self) -> bool:
         """Whether the loss differs from round to round, so that one round's last pass cannot begin the next."""
         if self.hooks.change_parameters or self.objective.is_random:
             return True

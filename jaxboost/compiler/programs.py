@@ -87,7 +87,10 @@ xp = _ArrayFunctions()
 
 def fetched(tree: T) -> T:
     """Arrays in the form that `xp` computes with."""
-    return jax.tree.map(np.asarray, tree) if on_host() else tree
+    if not on_host():
+        return tree
+    leaves, structure = jax.tree_util.default_registry.flatten(tree)  # a third of the time of `jax.tree.map`
+    return structure.unflatten(map(np.asarray, leaves))
 
 
 def held_fixed(tree: T) -> T:
@@ -136,11 +139,31 @@ def when(needed: Small, change: Callable[[T], T], state: T) -> T:
     return change(state) if needed else state
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Deferred:
+    """A call that is yet to be made."""
+
+    arguments: tuple[Any, ...]
+    function: Callable[..., Any] = field(metadata={"static": True})
+    keywords: tuple[tuple[str, Hashable], ...] = field(metadata={"static": True})
+
+
+def _with_calls_made(tree: T) -> T:
+    def is_deferred(node: object) -> bool:
+        return isinstance(node, _Deferred)
+
+    def result(node: Any) -> Any:
+        return node.function(*_with_calls_made(node.arguments), **dict(node.keywords)) if is_deferred(node) else node
+
+    return jax.tree.map(result, tree, is_leaf=is_deferred)
+
+
 def _jit(function: Callable[..., Any], **options: Any) -> Wrapped:
     @functools.wraps(function)
     def fresh(*arguments: Any, **keywords: Any) -> Any:  # JAX holds compiled code for as long as this object lives
         with inlined():
-            return function(*arguments, **keywords)
+            return function(*_with_calls_made(arguments), **keywords)
 
     return jax.jit(fresh, **options)
 
@@ -160,6 +183,27 @@ def piece(function: Callable[P, T]) -> Callable[P, T]:
         return (function if flags is None else by_flags(flags))(*arguments, **keywords)
 
     return call
+
+
+def deferred(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function part of the `piece` that is given its result, which spares the host a call.
+
+    The host can do nothing else with that result. Keyword-only arguments are static.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if on_host():
+            return cast(T, _Deferred(arguments, function, tuple(keywords.items())))
+        return function(*arguments, **keywords)
+
+    return call
+
+
+@piece
+def computed(result: T) -> T:
+    """The result of a `deferred` function, by itself."""
+    return result
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.outputs import output_count
 from jaxboost.objective.seam import Objective, Parameters
 from jaxboost.objective.targets import with_targets_seen
-from jaxboost.objective.trained import Training, trace_training, trained_mask
+from jaxboost.objective.trained import Training, trace_training
 
 
 @contextlib.contextmanager
@@ -266,8 +266,9 @@ def bind_hooks(loss: Loss, data: Dataset, n_outputs: int) -> Hooks:
     counters = ShapeDtypeStruct((), jnp.int32), ShapeDtypeStruct((), jnp.uint32)
     with _explained(loss, n_outputs):
         adapting = traced(adapt, raw, rows.y, *counters, rows.weight)
-        training = _training(_Binding(loss, rows, n_outputs), raw) if any(trained_mask(loss)) else None
-        return Hooks(adapting, traced(start, rows.y, rows.weight), training, learned_mask(loss), trained_mask(loss))
+        trained = learned_mask(loss, by_optimizer=True)
+        training = _training(_Binding(loss, rows, n_outputs), raw) if any(trained) else None
+        return Hooks(adapting, traced(start, rows.y, rows.weight), training, learned_mask(loss), trained)
 
 
 def _training(binding: _Binding, scores: ShapeDtypeStruct) -> Training:

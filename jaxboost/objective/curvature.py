@@ -1,4 +1,8 @@
-"""From a loss's gradient and curvature to what trees are grown on. A solver chooses one of the three recipes here."""
+"""From a loss's gradient and curvature to what trees are grown on.
+
+A solver chooses one of the three recipes here. Their results are `deferred`, so the call that grows the trees finishes
+them.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.programs import Small, each, fetched, held_fixed, on_host, piece, when, xp
+from jaxboost.compiler.programs import Small, deferred, each, held_fixed, piece, when, xp
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, along, moves
@@ -107,7 +111,7 @@ def _response(objective: Objective, here: Reading, nudges: Nudges, output: Small
     return _Response(there.gradient, here.gradient)
 
 
-@piece
+@deferred
 def _probe(response: _Response, nudges: Nudges, output: Array | None, *, whole: bool) -> Probe:
     directions, sizes, seed = nudges
     change = along(directions, response.after if response.before is None else response.after - response.before)
@@ -117,7 +121,7 @@ def _probe(response: _Response, nudges: Nudges, output: Array | None, *, whole: 
     return Probe(column[output][None], column if whole else None)
 
 
-@piece
+@deferred
 def _given(curvature: Array, directions: Array | None, *, whole: bool) -> list[Probe]:
     if curvature.ndim == 2 and directions is None:
         return [Probe(curvature, None)]
@@ -132,7 +136,10 @@ def _given(curvature: Array, directions: Array | None, *, whole: bool) -> list[P
 def read_hessian(
     objective: Objective, here: Reading, nudges: Nudges, *, apart: bool, whole: bool, unchecked: bool = False
 ) -> list[Probe]:
-    """The loss's own `curvature` if it has one, and else the response to nudging the outputs `apart` or together."""
+    """The loss's own `curvature` if it has one, and else the response to nudging the outputs `apart` or together.
+
+    The result is `deferred`.
+    """
     if objective.own_curvature is not None:
         return _given(objective.given_curvature(here), nudges.directions, whole=whole)
     if not apart:
@@ -171,11 +178,11 @@ def _blended(kernels: Kernels, found: Curvature, secants: Array, unit: Array, nu
     return found._replace(tree_gradient=tree_gradient, diagonal=jnp.where(trusted, found.diagonal, diagonal))
 
 
-@piece
+@deferred
 def _summarised(
     kernels: Kernels,
     gradient: Array,
-    probes: list[Probe] | _Response,
+    probes: list[Probe],
     roles: Array,
     weight: Array,
     nudges: Nudges,
@@ -186,8 +193,6 @@ def _summarised(
     def counted(values: Array) -> Array:
         return _counted(jnp.where(jnp.isfinite(values), values, 0), roles, weight)
 
-    if isinstance(probes, _Response):  # one call and one pass fewer
-        probes = [_probe(probes, nudges, None, whole=False)]
     gradient, unit = _counted(along(nudges.directions, gradient), roles, weight), counted(weight[None])
     secants = counted(jnp.concatenate([probe.diagonal for probe in probes]))
     trusted = kernels.row_sums(evidence_of_curvature(held_fixed(gradient), secants)) > 0
@@ -206,22 +211,10 @@ def _summarised(
 def _curvature(site: Site, sizes: Small, *, apart: bool, blend: bool, whole: bool) -> Curvature:
     objective, here, roles, geometry, seed = site
     nudges = Nudges(geometry.directions, sizes, seed)
-    probes: list[Probe] | _Response
-    if apart or objective.own_curvature is not None:
-        with_columns = whole or geometry.directions is not None
-        probes = read_hessian(objective, here, nudges, apart=apart, whole=with_columns, unchecked=True)
-    else:
-        probes = _response(objective, here, nudges, None, unchecked=True)
-
-    def summarised(blend: bool) -> Curvature:
-        found = _summarised(
-            objective.kernels, here.gradient, probes, roles, objective.weight, nudges, blend=blend, whole=whole
-        )
-        return found._replace(trusted=fetched(found.trusted), coupling=fetched(found.coupling))
-
-    if blend and on_host() and geometry.trusted.all() and (found := summarised(False)).trusted.all():
-        return found  # there is nothing to blend, and the host need not work that out
-    return summarised(blend)
+    with_columns = whole or geometry.directions is not None
+    probes = read_hessian(objective, here, nudges, apart=apart, whole=with_columns, unchecked=True)
+    weight = objective.weight
+    return _summarised(objective.kernels, here.gradient, probes, roles, weight, nudges, blend=blend, whole=whole)
 
 
 def measured_curvature(site: Site, whole: bool) -> Curvature:
@@ -245,12 +238,12 @@ def exact_curvature(site: Site, whole: bool) -> Curvature:
     return _curvature(site, sizes, apart=1 < len(sizes) <= MOST_MIXED_OUTPUTS, blend=False, whole=whole)
 
 
-@piece
-def _least_squares(gradient: Array, roles: Array, weight: Array) -> tuple[Array, Array]:
-    return _counted(gradient, roles, weight), _counted(jnp.broadcast_to(weight, gradient.shape), roles, weight)
+@deferred
+def _least_squares(gradient: Array, roles: Array, weight: Array) -> Curvature:
+    diagonal = _counted(jnp.broadcast_to(weight, gradient.shape), roles, weight)
+    return Curvature(_counted(gradient, roles, weight), None, diagonal, np.zeros(len(gradient), bool), None, None)
 
 
 def unit_curvature(site: Site, whole: bool) -> Curvature:
     """Each row's weight as its curvature, which makes a tree a least-squares fit to the pseudo-residuals."""
-    gradient, diagonal = _least_squares(site.here.gradient, site.roles, site.objective.weight)
-    return Curvature(gradient, None, diagonal, np.zeros(len(gradient), bool), None, None)
+    return _least_squares(site.here.gradient, site.roles, site.objective.weight)

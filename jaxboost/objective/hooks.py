@@ -27,8 +27,13 @@ class Hooks:
     trained: Mask = field(metadata={"static": True})  # by an optimizer
 
     @property
+    def trains_network(self) -> bool:
+        """Whether the loss has a field with an optimizer of its own."""
+        return self.training is not None
+
+    @property
     def change_parameters(self) -> bool:
-        return self.adapt is not None or self.training is not None or any(self.learned)
+        return self.adapt is not None or self.trains_network or any(self.learned)
 
     def adapted(self, objective: Objective, scores: Array, round: Small, seed: Small) -> Objective:
         """The objective after its loss has adapted to these scores."""

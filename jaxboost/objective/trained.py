@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 from jaxboost.compiler.derivatives import value_and_gradient
 from jaxboost.compiler.pytrees import Form, is_real, plain
 from jaxboost.compiler.tracing import Traced, trace
-from jaxboost.loss import Loss, leaf_fields
+from jaxboost.loss import Loss, leaf_fields, learned_mask
 from jaxboost.objective.kinds import ROW, Kind, Targets
 from jaxboost.objective.optimizers import Optimizer, optimizer_step
 from jaxboost.objective.seam import Parameters
@@ -60,12 +60,6 @@ def _fields(loss: Loss) -> list[_Field]:
     return fields
 
 
-def trained_mask(loss: Loss) -> tuple[bool, ...]:
-    """Whether each of the loss's leaves is trained by an optimizer."""
-    pairs = zip(jax.tree.leaves(loss), leaf_fields(loss), strict=True)
-    return tuple(is_real(leaf) and field.metadata.get("optimizer") is not None for leaf, (_, field) in pairs)
-
-
 def _without_weightless(scores: Array, targets: Targets) -> tuple[Array, Targets]:
     """A row that counts in place of each that does not, whose NaN would otherwise reach the gradient."""
     counts = targets.weight > 0
@@ -85,7 +79,7 @@ def trace_training(
 ) -> Training:
     """Trace the optimizers, given the trace of the loss's `values` on one row, group or batch."""
     loss = form.holding(parameters)
-    fields, mask = _fields(loss), trained_mask(loss)
+    fields, mask = _fields(loss), learned_mask(loss, by_optimizer=True)
 
     def first_states(parameters: Parameters) -> list[Any]:
         return [field.optimizer.init(field.taken_from(parameters)) for field in fields]

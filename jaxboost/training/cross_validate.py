@@ -31,7 +31,8 @@ from jaxboost.training.monitor import ProgressBar
 from jaxboost.training.origin import Origin
 from jaxboost.training.pinning import pinned_fields
 from jaxboost.training.run import Run
-from jaxboost.training.stopping import MOST_ROUNDS, EarlyStopping
+from jaxboost.training.stages import Schedule
+from jaxboost.training.stopping import MOST_ROUNDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,16 +114,19 @@ def cross_validate(
     data = as_dataset(X, y, config, categorical_features, None, about_rows, drop_weightless=False)
 
     origin = Origin.of(data, loss, config, named)
-    data, setup = origin.data, origin.setup.with_plan(validation_part=HELD_OUT)
+    data, setup = origin.data, origin.setup.validated_on(HELD_OUT)
     with precision_of(data):
         splits = read_folds(folds, data, int(setup.plan.seed), stratify)
-        # Each fold has a start of its own, so that nothing of its held-out rows is in its scores.
-        runs = [Run(Origin(rows, setup, start_on(setup, rows))) for rows in (split.of(data) for split in splits)]
         if is_number(config.n_estimators):
             most_rounds = wait = int(config.n_estimators)
         else:
             most_rounds, wait = MOST_ROUNDS, patience(setup)
-        stopping = EarlyStopping(early_stopping_rounds or wait, stop_on, higher_is_better(origin, stop_on))
+        wait = early_stopping_rounds or wait
+        schedule = Schedule(most_rounds, wait, stop_on, higher_is_better(origin, stop_on))
+        # Each fold has a start of its own, so that nothing of its held-out rows is in its scores.
+        origins = [Origin(rows, setup, start_on(setup, rows)) for rows in (split.of(data) for split in splits)]
+        runs = [Run(each, len(splits) * schedule.likely_rounds) for each in origins]
+        stopping = schedule.stopping(wait)
         train(runs, most_rounds, ProgressBar(verbose, "cross-validating", None), stopping)
         best = stopping.chosen_rounds()
         models = [run.model(best, pinned_fields([run], best)) for run in runs]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.boosting.diagnosis import explain_failure
-from jaxboost.boosting.driving import host_can_drive, settled
+from jaxboost.boosting.driving import host_can_drive, inlining_pays, settled
 from jaxboost.boosting.rounds import boost_round
 from jaxboost.boosting.setup import forest_of
 from jaxboost.boosting.state import Carry, Problem, Report
@@ -28,8 +28,6 @@ from jaxboost.trees.forest import Forest
 T = TypeVar("T")
 
 MOST_ROUNDS_AT_ONCE = 32
-# Rows times outputs. From here, what one fused program saves in about a hundred rounds pays for compiling it.
-_MANY_SCORES = 2**19
 
 
 class Record(NamedTuple):
@@ -95,14 +93,15 @@ def _rounds_inlined(problem: Problem, carry: Carry, count: Array) -> tuple[Carry
 
 
 class Run:
-    """Rounds on one Dataset."""
+    """Rounds on one Dataset. `likely_rounds` counts those of all the runs that can share its compiled code."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, likely_rounds: int) -> None:
         self.origin, self.setup, self.data = origin, origin.setup, origin.data
         # Settings that every round passes to a compiled piece are put on the device once.
         self.problem = self.setup.with_plan(grow=jax.device_put(self.setup.plan.grow)).on(self.data)
-        n_scores = self.setup.n_outputs * len(self.problem.rows.weight)
-        self._from_host = host_can_drive(self.problem) and n_scores < _MANY_SCORES
+        self._from_host = host_can_drive(self.problem) and not inlining_pays(
+            self.problem, likely_rounds, may_be_edited=not self.setup.has_ready_made_loss
+        )
         with explain_exhaustion("Training", self.problem):
             self.carry = origin.carry()
             if host_can_drive(self.problem) and not self._from_host:
@@ -110,6 +109,7 @@ class Run:
                 self.carry = jax.tree.map(lambda values: jax.device_put(np.array(values)), self.carry)
             self._start = jax.tree.map(np.array, origin.start)
         self._forests: list[Forest] = []
+        self._reports: list[Report] = []  # of the rounds that are not yet in a forest
         self._records: list[Record] = []
         self.fields: dict[int, Fields] = {}  # by the number of rounds
         self.n_rounds = 0
@@ -124,7 +124,9 @@ class Run:
         if not log.report.healthy.all():
             raise explain_failure(self.problem, self.carry, self.data)
         fill_host_metrics(self.problem, self.carry, log.report.losses[-1])
-        self._forests.append(forest_of(log.report, self._start.constant, self._start.domain).trimmed())
+        self._reports.append(log.report)
+        if sum(len(each.values) for each in self._reports) >= MOST_ROUNDS_AT_ONCE:
+            self._gather_reports()
         self._records.append(Record(log.report.losses, self._steady(log.report), log.report.pace))
         for index in range(0 if log.fields is None else count):
             self.fields[self.n_rounds + index + 1] = jax.tree.map(operator.itemgetter(index), log.fields)
@@ -143,6 +145,11 @@ class Run:
             done = int(done)
         return jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
 
+    def _gather_reports(self) -> None:
+        if self._reports:
+            self._forests.append(forest_of(_joined(self._reports), self._start.constant, self._start.domain).trimmed())
+            self._reports = []
+
     def _steady(self, reports: Report) -> np.ndarray:
         steady = reports.losses.astype(np.float64)
         changes = np.nan_to_num(reports.changes.astype(np.float64))
@@ -157,12 +164,13 @@ class Run:
         if not self._records:
             empty = np.zeros((0, 1 + len(self.problem.metrics), self.problem.plan.n_parts), self.data.layout.dtype)
             return Record(empty, empty, None)
-        self._records = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._records)]
+        self._records = [_joined(self._records)]
         return self._records[0]
 
     @property
     def forest(self) -> Forest:
         """That of all the rounds so far."""
+        self._gather_reports()
         if not self._forests:
             return Forest.empty(self._start.constant, self._start.domain, self.problem.plan.n_trees)
         self._forests = [Forest.join(self._forests)]
@@ -220,6 +228,10 @@ class Run:
             raise ValueError("The checkpoint is from another version of jaxboost. Delete it to start afresh.") from None
         self._forests = [self.forest.replace(trees=trees, **rounds)]
         self.n_rounds = self.forest.n_rounds
+
+
+def _joined(by_round: list[T]) -> T:
+    return by_round[0] if len(by_round) == 1 else jax.tree.map(lambda *pieces: np.concatenate(pieces), *by_round)
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

@@ -28,6 +28,7 @@ from jaxboost.training.run import Run
 from jaxboost.training.stopping import EarlyStopping
 
 _PACES, _PINNED = "paces", "pinned"  # what a pilot keeps beside its curves
+_LIKELY_RUNS = 3  # a pilot's folds and the final run
 _ROUNDS_WITHOUT_HOLDOUT = 100  # for data with one row, or one group
 
 
@@ -39,6 +40,10 @@ class Schedule(NamedTuple):
     stop_on: str | None  # a metric, in place of the loss
     higher_is_better: bool
     free_rate: bool = False  # the learning rate is to be chosen along with the rounds
+
+    @property
+    def likely_rounds(self) -> int:
+        return self.most_rounds if self.patience is None else min(self.most_rounds, 10 * self.patience)
 
     def stopping(self, patience: int) -> EarlyStopping:
         return EarlyStopping(patience, self.stop_on, self.higher_is_better)
@@ -58,12 +63,14 @@ class Stages:
     def __post_init__(self) -> None:
         self.setup, self.data, self.earlier = self.origin.setup, self.origin.data, self.origin.earlier
         self._model_so_far: Callable[[], Model] | None = None
+        self._is_piloted = self.schedule.patience is not None and len(self.data.layout.sizes) == 1
+        self._likely_rounds = self.schedule.likely_rounds * (_LIKELY_RUNS if self._is_piloted else 1)
 
     def fit(self) -> Model:
         """Choose the rounds, unless the settings or an evaluation set will, and boost."""
         self._check_processes_agree()
         checkpoint, schedule = self._open_checkpoint(), self.schedule
-        piloted = schedule.patience is not None and len(self.data.layout.sizes) == 1
+        piloted = self._is_piloted
         try:
             choice = self._choose(checkpoint) if piloted else Choice(schedule.most_rounds, {})
             if checkpoint is not None:
@@ -72,7 +79,7 @@ class Stages:
             self.setup = self.setup.with_plan(pinned=curves.pop(_PINNED, None))
             final = Choice(choice.n_rounds, curves)
             if piloted and schedule.free_rate:
-                final = self._repeated(final) if self.setup.trains_network else self._slowed(final)
+                final = self._repeated(final) if self.setup.hooks.trains_network else self._slowed(final)
             return self._boost(final, None if piloted else schedule.patience, checkpoint)
         except KeyboardInterrupt:
             if self._model_so_far is None:
@@ -85,7 +92,7 @@ class Stages:
         """The pilot: boost on one or more folds until their held-out loss stops falling."""
         most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
         if self.schedule.free_rate:
-            beside_network, n_outputs = self.setup.trains_network, self.setup.n_outputs
+            beside_network, n_outputs = self.setup.hooks.trains_network, self.setup.n_outputs
             paces = defaults.PACES_BESIDE_NETWORK if beside_network else defaults.PILOT_PACES
             steered = n_outputs > 1 or beside_network
             pacing = Pacing.listed(np.outer(paces, np.ones(n_outputs)), self.origin.first_round, steered=steered)
@@ -96,11 +103,11 @@ class Stages:
         splits = self.folds or self._random_folds()
         if not splits:
             return Choice(min(most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
-        setup = self.setup.with_plan(validation_part=HELD_OUT)
+        setup = self.setup.validated_on(HELD_OUT)
         origins = [self.origin._replace(setup=setup, data=split.of(self.data)) for split in splits]
         if self.folds and self.earlier is None:  # a random fold has about the start of all rows, but these may not
             origins = [origin._replace(start=start_on(setup, origin.data)) for origin in origins]
-        folds = [Run(origin) for origin in origins]
+        folds = [Run(origin, self._likely_rounds) for origin in origins]
         self._model_so_far = folds[0].model
         stopping, bar = self.schedule.stopping(patience), ProgressBar(self.verbose, "choosing rounds", None)
         train(folds, most_rounds, bar, stopping, checkpoint=checkpoint)
@@ -158,7 +165,8 @@ class Stages:
         """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
         last_name, last_part = [*self.setup.parts.items()][-1]
         stopping = None if patience is None else self.schedule.stopping(patience)
-        run = Run(self.origin._replace(setup=self.setup.with_plan(validation_part=last_part if stopping else None)))
+        setup = self.setup.validated_on(last_part if stopping else None)
+        run = Run(self.origin._replace(setup=setup), self._likely_rounds)
         self._model_so_far = run.model
         bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
         train([run], choice.n_rounds, bar, stopping, last_name, self.callbacks, checkpoint)

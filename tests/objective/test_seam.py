@@ -9,7 +9,7 @@ import pytest
 import jaxboost as jb
 from jaxboost.boosting.setup import set_up
 from jaxboost.compiler.batching import over_rows, without_indexing
-from jaxboost.compiler.programs import from_host
+from jaxboost.compiler.programs import computed, from_host
 from jaxboost.objective.curvature import Nudges, read_hessian
 
 
@@ -89,7 +89,7 @@ def test_value_gradient_and_curvature(loss, n_outputs, total, solver):
 
     def curvature(seed):
         probes = read_hessian(objective, here, Nudges(None, sizes, seed), apart=n_outputs > 1, whole=False)
-        return np.concatenate([probe.diagonal for probe in probes])
+        return np.concatenate([probe.diagonal for probe in computed(probes)])
 
     with from_host():
         here = objective.read(padded)

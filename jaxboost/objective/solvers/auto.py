@@ -19,11 +19,12 @@ from jaxboost.objective.solvers.leaves import Leaves, Line
 # A loss that falls forever, ever more slowly, then cannot drive its output into saturation.
 _SHORT_BY = 0.25
 _HALFWAY = 0.5
+_OVERSHOOT = 2  # a first step a little past the likely minimum brackets it in one pass
 _LEAST_STEP = 1e-5  # times the first that was tried
 _ENDLESS = 2.0**40  # times the first step, or times 1 if a tie made that tiny: a leaf that walks so far has no minimum
 # Searches end unfinished once they hold less than a share of their tree's gain. Past `_FAR` typical steps they must
 # hold most of it, and their leaves more than a few rows, so that outliers cannot carry a leaf away.
-_MINOR_SHARE, _MAJOR_SHARE, _FAR = 0.1, 0.5, 4
+_MINOR_SHARE, _MAJOR_SHARE, _FAR = 0.25, 0.5, 4
 _FEW_ROWS = 20
 
 
@@ -35,7 +36,7 @@ def _solve(leaves: Leaves) -> tuple[Small, Small]:
     fixed: Line = held_fixed(line)
     trusted = ~fixed.greatest(~leaves.trusted[:, None] & (fixed.direction != 0))
     within_reach = fixed.first_step(xp.where(leaves.trusted, geometry.radius, 2 * geometry.typical_step))
-    unsearched, first = trusted & (within_reach == 1), xp.where(trusted, _HALFWAY, within_reach)
+    unsearched, first = trusted & (within_reach == 1), xp.where(trusted, _HALFWAY, _OVERSHOOT * within_reach)
     steepness = xp.where(unsearched, 0, -fixed.slope_at_zero)
     typical_steps = fixed.greatest(abs(fixed.direction) / geometry.typical_step[:, None])
     endless = _ENDLESS * xp.maximum(first, ratio(xp.ones_like(first), fixed.greatest(abs(fixed.direction))))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxboost.compiler.programs import Small, fetched, while_loop, xp
+from jaxboost.compiler.programs import Small, computed, fetched, while_loop, xp
 from jaxboost.objective.curvature import Nudges, evidence_of_curvature, read_hessian
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading
@@ -57,7 +57,9 @@ def survey(land: Landscape, here: Reading, directions: Small | None, last: Surve
 
     def measure(width: Small) -> Survey:
         nudges, apart = Nudges(directions, width, np.uint32(0)), 1 < len(width) <= MOST_MIXED_OUTPUTS
-        probes = fetched(read_hessian(land.objective, here, nudges, apart=apart, whole=directions is not None))
+        probes = fetched(
+            computed(read_hessian(land.objective, here, nudges, apart=apart, whole=directions is not None))
+        )
         diagonal = xp.concatenate([probe.diagonal for probe in probes])
         hessian = land.total(diagonal) if directions is None else xp.stack([land.total(each.column) for each in probes])
         trusted = land.total(evidence_of_curvature(gradient, diagonal)) > 0
