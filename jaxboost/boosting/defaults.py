@@ -1,11 +1,14 @@
 """What "auto" means: settings chosen from the data's size and shape. docs/settings.md gives the reasons."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxboost.boosting.config import AUTO, Config, is_number
 from jaxboost.compiler.programs import Small, xp
+from jaxboost.data.binner import Binner
+from jaxboost.kernels.interface import GrowSettings
 from jaxboost.objective.search import power_of_two
 
 PILOT_HASTE = 2  # the run that chooses the number of rounds takes this many times the default rate
@@ -18,6 +21,9 @@ _FINAL_ROUNDS = 800  # that the final run may be stretched to, by lowering its r
 _MOST_STRETCH = 5
 _NORMAL_CONCENTRATION = 1.5  # about that of squared error on Normal noise
 _EXTRA_ROUNDS = 1.15  # smaller steps, and the rows that were held out, both support a longer path
+_SHORT_PILOT = 200  # rounds
+
+Style = Callable[[GrowSettings], dict[str, float]]  # from the usual settings for trees, some others
 
 
 def complete(config: Config, n_rows: int, n_features: int, n_outputs: int) -> Config:
@@ -73,6 +79,32 @@ def for_concentration(config: Config, max_leaves: Small, concentration: Small) -
         "reg_lambda": 1 + 32 * (fewer - 1),
     }
     return {name: value for name, value in chosen.items() if is_auto(getattr(config, name))}
+
+
+def keen_on_categories(usual: GrowSettings) -> dict[str, float]:
+    """The usual penalty keeps noisy levels out of the trees, but also stops small nodes from using good ones."""
+    return {"category_penalty": 0.25}
+
+
+def large_and_random(usual: GrowSettings) -> dict[str, float]:
+    """Where exact cuts soon separate the training rows, random ones leave more to learn, and a smoother boundary."""
+    leaves = int(usual.max_leaves)  # 0 in trees that grow level by level
+    size = {"max_leaves": max(min(4 * leaves, 256), leaves)} if leaves else {}
+    return size | {"max_cuts": 1, "min_samples_leaf": 1, "reg_lambda": 1.0}
+
+
+def small(usual: GrowSettings) -> dict[str, float]:
+    return {"max_leaves": max(int(usual.max_leaves) // 4, 4)} if usual.max_leaves else {}
+
+
+AUDITIONED = keen_on_categories, large_and_random  # by the pilot, in turn
+
+
+def is_promising(style: Style, pilot_rounds: int, binner: Binner) -> bool:
+    """Whether a style is worth its time. A long pilot shows fine structure, which random cuts would miss."""
+    if style is keen_on_categories:
+        return bool((binner.n_bins[binner.categorical] > 3).any())
+    return pilot_rounds <= _SHORT_PILOT
 
 
 def final_steps(pilot_rounds: int) -> np.ndarray:

@@ -18,15 +18,21 @@ _SLOWEST = 0.02
 
 
 class Pacing(NamedTuple):
-    steered: Small  # whether held-out rows may slow an output below its entry in `table`
+    steered: Small  # whether some rows may slow an output below its entry in `table`
+    part: Small  # those rows
     table: Small  # (rounds, K)
     first_round: Small
 
     @classmethod
-    def listed(cls, paces: np.ndarray, first_round: int, *, steered: bool) -> "Pacing":
+    def listed(cls, paces: np.ndarray, first_round: int) -> "Pacing":
         """From `paces`, (rounds, K), whose last row goes on."""
         table = paces[np.minimum(np.arange(_ROUNDS_LISTED), len(paces) - 1)]
-        return cls(np.bool_(steered), table.astype(np.float32), np.int32(first_round))
+        return cls(np.False_, np.uint16(0), table.astype(np.float32), np.int32(first_round))
+
+    @classmethod
+    def steered_by(cls, part: int, paces: np.ndarray, first_round: int) -> "Pacing":
+        """The same, as the most that this `part` of the rows allows."""
+        return cls.listed(paces, first_round)._replace(steered=np.True_, part=np.uint16(part))
 
     def pace(self, round: Small, trend: Small) -> Small:
         """Each output's multiple of the learning rate."""

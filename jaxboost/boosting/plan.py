@@ -1,7 +1,7 @@
 """A `Config` made concrete for one Dataset: the arrays and shapes that a boosting round is compiled for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -112,6 +112,34 @@ def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -
         weighted=is_traced(data.rows.weight) or bool(np.ptp(np.asarray(data.rows.weight)[: data.n_rows])),
         samples_rows=is_traced(config.subsample) or bool(number("subsample") < 1),
         on_one_cpu=data.layout.platform == "cpu" and data.layout.mesh is None,
+    )
+
+
+def with_changes(plan: Plan, changes: Mapping[str, float], kernels: Kernels, n_columns: int) -> Plan:
+    """The plan with some of its `GrowSettings` changed. Trees grow no larger than memory allows."""
+    grow = plan.grow._replace(**{name: _array(value, np.float32) for name, value in changes.items()})
+    shape = plan.shape
+    if (leaves := int(changes.get("max_leaves", 0))) > shape.n_leaves:
+        larger = kernels.tree_shape(leaves, None)
+        shape = larger if larger.n_leaves * n_columns <= limits.MAX_HISTOGRAM_CELLS else shape
+    reg_lambda = _array(changes.get("reg_lambda", plan.reg_lambda), plan.reg_lambda.dtype)
+    return replace(plan, grow=grow, shape=shape, reg_lambda=reg_lambda)
+
+
+def for_added_columns(plan: Plan, n_own: int, n_columns: int, group: int | None) -> Plan:
+    """The plan for a table that has added columns after its first `n_own`. They belong to one interaction `group`."""
+
+    def widened(values: Array, fill: int = 0) -> np.ndarray:
+        return _padded(np.asarray(values)[..., :n_own], n_columns, fill)
+
+    groups = widened(plan.groups)
+    if group is not None:
+        groups[group, n_own:] = True
+    return replace(
+        plan,
+        monotone=None if plan.monotone is None else jnp.asarray(widened(plan.monotone)),
+        groups=jnp.asarray(groups),
+        turns=plan.turns and Turns(widened(plan.turns.place), widened(plan.turns.span, 1)),
     )
 
 

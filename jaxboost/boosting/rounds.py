@@ -9,10 +9,10 @@ from jax import Array
 
 from jaxboost.boosting.pacing import updated_trend
 from jaxboost.boosting.plan import Turns
-from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles
+from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles, part_sums
 from jaxboost.compiler.implicit import saved
 from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, when, xp
-from jaxboost.data.dataset import HELD_OUT, TRAIN
+from jaxboost.data.dataset import TRAIN
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
@@ -162,9 +162,15 @@ def _monotone(trees: Structure, values: Array, curvature: Array, signs: Array) -
 
 @piece
 def _held_out_slopes(
-    kernels: Kernels, gradient: Array, part: Array, leaf: Array, directions: Array | None, *, n_leaves: int
+    kernels: Kernels,
+    gradient: Array,
+    parts: tuple[Array, Array],
+    leaf: Array,
+    directions: Array | None,
+    *,
+    n_leaves: int,
 ) -> Array:
-    usable = (part == HELD_OUT)[None] & jnp.isfinite(gradient)
+    usable = (parts[0] == parts[1])[None] & jnp.isfinite(gradient)
     return kernels.leaf_sums(along(directions, jnp.where(usable, gradient, 0)), leaf, n_leaves)
 
 
@@ -180,8 +186,9 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Small) -> tup
     def followed(trend: Small) -> Small:
         objective, here = leaves.site.objective, leaves.site.here
         if problem.loss_changes:
-            here = problem.on_part(objective, HELD_OUT).read(here.scores)
-        arguments = objective.kernels, here.gradient, problem.rows.part, leaves.leaf, carry.geometry.directions
+            here = problem.on_part(objective, pacing.part).read(here.scores)
+        parts = problem.rows.part, pacing.part
+        arguments = objective.kernels, here.gradient, parts, leaves.leaf, carry.geometry.directions
         slopes = fetched(_held_out_slopes(*arguments, n_leaves=values.shape[1]))
         return updated_trend(trend, -(slopes * values).sum(1))
 
@@ -253,9 +260,25 @@ def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Sm
         values = _reported(problem, carry.applied_to(problem.objective, carry.reference), landing.reading)
         totals, changes = fetched(_totals_and_changes(kernels, values, carry.reported, part, n_parts=n_parts))
         carry = carry._replace(reported=values)
-    scene = Scene(carry.applied_to(problem.objective, carry.parameters), scores, part, n_parts)
-    of_metrics = [metric.by_part(scene) for metric in problem.metrics]
-    return carry, xp.asarray([totals / carry.sizes, *of_metrics]), changes / carry.sizes
+    return carry, _with_metrics(problem, carry, scores, totals), changes / carry.sizes
+
+
+def _with_metrics(problem: Problem, carry: Carry, scores: Array, totals: Small) -> Small:
+    loss = carry.applied_to(problem.objective, carry.parameters)
+    scene = Scene(loss, scores, problem.rows.part, problem.plan.n_parts)
+    return xp.asarray([totals / carry.sizes, *(metric.by_part(scene) for metric in problem.metrics)])
+
+
+def mean_losses(problem: Problem, carry: Carry) -> Small:
+    """What a round would report as its `losses` if it ended at the carry's scores."""
+    reference, scores, part = (
+        carry.applied_to(problem.objective, carry.reference),
+        carry.reading.scores,
+        problem.rows.part,
+    )
+    values = reference.values_by_part(scores, part, problem.plan.reported_parts)
+    totals = fetched(part_sums(reference.kernels, values, part, n_parts=problem.plan.n_parts))
+    return _with_metrics(problem, carry, scores, totals)
 
 
 def _for_the_model(values: Small, directions: Small | None, n_trees: int) -> tuple[Small, Small | None]:

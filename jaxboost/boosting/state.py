@@ -43,9 +43,11 @@ class Problem(NamedTuple):
             return True
         return self.objective.kind is BATCH and self.plan.samples_rows
 
-    def on_part(self, objective: Objective, part: int) -> Objective:
+    def on_part(self, objective: Objective, part: Small) -> Objective:
         """An objective that counts only one part of the rows."""
-        return objective.weighted(within_part(self.rows.weight, self.rows.part, np.uint16(part)))
+        return objective.weighted(
+            within_part(self.rows.weight, self.rows.part, np.uint16(part) if isinstance(part, int) else part)
+        )
 
 
 class Carry(NamedTuple):
@@ -123,7 +125,7 @@ def _group_shares(targets: Targets) -> Array:
 
 
 @piece
-def _part_sums(kernels: Kernels, values: Array, part: Array, *, n_parts: int) -> Array:
+def part_sums(kernels: Kernels, values: Array, part: Array, *, n_parts: int) -> Array:
     """The sum of `values` over each part."""
     return kernels.leaf_sums(values[None], part[None], n_parts)[0]
 
@@ -141,7 +143,7 @@ def refreshed(problem: Problem, carry: Carry) -> Carry:
     rows, n_parts, kernels = problem.rows, problem.plan.n_parts, problem.objective.kernels
     objective, scores = carry.applied_to(problem.objective), carry.reading.scores
     shares = _group_shares(objective.targets) if objective.kind is GROUP else rows.weight
-    sizes = fetched(_part_sums(kernels, shares, rows.part, n_parts=n_parts))
+    sizes = fetched(part_sums(kernels, shares, rows.part, n_parts=n_parts))
     reading = problem.on_part(objective, TRAIN) if objective.kind is BATCH else objective
     reported = None
     if problem.loss_changes:

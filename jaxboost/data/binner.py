@@ -147,6 +147,11 @@ class Binner:
         """What tells the features apart, other than their order."""
         return self.names or self.numbering
 
+    @property
+    def feature_names(self) -> list[str]:
+        """The columns' names, or x0, x1, ... if the table had none."""
+        return list(self.names or (f"x{index}" for index in range(len(self.features))))
+
     @functools.cached_property
     def n_bins(self) -> np.ndarray:
         """The number of bins in each binned column."""

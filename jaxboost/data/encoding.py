@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxboost.data.binner import Binner, Encoded, LevelReport, naming
 from jaxboost.data.columns import as_floats, missing_rows, open_table
@@ -107,24 +106,36 @@ def bin_matrix(binner: Binner, values: Any) -> Any:
         host.bin_values(values, binner.edges, bins)
     else:
         values = jax.lax.stop_gradient(values)
-        below: Array = jax.vmap(jnp.searchsorted, (0, 1), 1)(rounded_down(binner.edges, values.dtype), values)
+        below = count_below(rounded_down(binner.edges, values.dtype), values)
         bins = jnp.where(jnp.isnan(values), 0, below + 1).astype(jnp.uint8)
     pieces, done = [], 0
     for index in np.unique(binner.source[binner.categorical]).tolist():
         feature = binner.features[index]
         position = _positions(xp, feature, values[:, index])[:, None]  # type: ignore[arg-type]
-        own = position // LEVELS_PER_COLUMN == np.arange(len(bin_counts(feature)))[None]
-        pieces += [bins[:, done:index], xp.where(own, position % LEVELS_PER_COLUMN + 1, 0).astype(np.uint8)]
+        own = position - LEVELS_PER_COLUMN * np.arange(len(bin_counts(feature)), dtype=np.int32)[None]
+        pieces += [bins[:, done:index], xp.where((own >= 0) & (own < LEVELS_PER_COLUMN), own + 1, 0).astype(np.uint8)]
         done = index + 1
     bins = xp.concatenate([*pieces, bins[:, done:]], axis=1)
     return np.ascontiguousarray(bins) if xp is np else bins
+
+
+def count_below(ordered: np.ndarray, values: Any) -> Any:
+    """`searchsorted`. In JAX it is a few lookups with no loop, and each column of `values` may have its own row."""
+    if isinstance(values, np.ndarray):
+        return np.searchsorted(ordered, values)
+    size, count = ordered.shape[-1], jnp.zeros(values.shape, np.int32)
+    before_first = (size * np.arange(ordered.size // size, dtype=np.int32) - 1).reshape(1, *ordered.shape[:-1])
+    for power in reversed(range(size.bit_length())):
+        tried = jnp.minimum(count + 2**power, size)
+        count = jnp.where(jnp.take(ordered.ravel(), before_first + tried, mode="clip") < values, tried, count)
+    return count
 
 
 def _positions(xp: Any, feature: CategoryFeature, values: Any) -> Any:
     """The position among the levels of each code in `values`, or -1."""
     codes = np.append(level_codes(feature), np.nan)  # NaN sorts last and equals nothing
     order = np.argsort(codes).astype(np.int32)
-    ordered = xp.asarray(codes[order], values.dtype)
-    found = xp.minimum(xp.searchsorted(ordered, values), len(order) - 1)
-    missing = feature.levels.index(None) if None in feature.levels else -1
-    return xp.where(xp.isnan(values), missing, xp.where(ordered[found] == values, xp.asarray(order)[found], -1))
+    ordered = codes[order].astype(values.dtype)
+    found = xp.minimum(count_below(ordered, values), len(order) - 1)
+    known = xp.where(xp.take(ordered, found, mode="clip") == values, xp.take(order, found, mode="clip"), -1)
+    return xp.where(xp.isnan(values), feature.levels.index(None) if None in feature.levels else -1, known)

@@ -156,16 +156,16 @@ def fit_feature(column: Column, rows: np.ndarray | slice, sample: np.ndarray | s
         dtype = "datetime64[us]" if times.dtype.kind == "M" else "timedelta64[us]"
         if np.any(times.astype(dtype) != times):
             dtype = dtype.replace("us", "ns")
-        return TimeFeature(_edges(times.astype(dtype).view(np.int64), max_bin), dtype, column.zoned)
+        return TimeFeature(choose_edges(times.astype(dtype).view(np.int64), max_bin), dtype, column.zoned)
     values = column.values[sample]
     if values.dtype.kind != "f":
         values = values if column.missing is None else values[~column.missing[sample]]
         if not len(values) or max(-int(values.min()), int(values.max())) <= EXACT_IN_FLOAT:
             values = values.astype(np.float64)
-    return NumberFeature(_edges(values, max_bin), column.time_of_day)
+    return NumberFeature(choose_edges(values, max_bin), column.time_of_day)
 
 
-def _edges(values: np.ndarray, max_bin: int) -> np.ndarray:
+def choose_edges(values: np.ndarray, max_bin: int) -> np.ndarray:
     """Edges midway between neighbouring values, that make bins of about equal counts."""
     values = np.sort(values)
     if values.dtype.kind == "f":
@@ -183,7 +183,7 @@ def _edges(values: np.ndarray, max_bin: int) -> np.ndarray:
 def edges_of_counts(distinct: np.ndarray, counts: np.ndarray, max_bin: int) -> np.ndarray:
     """The same from more than `max_bin` rising values and their counts. A value in most rows is not listed."""
     if counts.max() < 0.75 * counts.sum():  # past that, even steps never do
-        return _edges(np.repeat(distinct, counts), max_bin)
+        return choose_edges(np.repeat(distinct, counts), max_bin)
     ends = _even_ends(counts, max_bin)
     return edges_between(distinct[ends], distinct[ends + 1])
 
@@ -203,6 +203,16 @@ def edges_between(below: np.ndarray, above: np.ndarray) -> np.ndarray:
     below, above, greatest = below.astype(np.float64), above.astype(np.float64), np.finfo(np.float64).max
     middle = np.clip(below, -greatest, greatest) / 2 + np.clip(above, -greatest, greatest) / 2
     return np.where((below <= middle) & (middle < above), middle, below)
+
+
+def bin_middles(edges: np.ndarray) -> np.ndarray:
+    """A number in each bin between float `edges`, and one in each of the two outer bins."""
+    if not len(edges):
+        return np.zeros(1)
+    usable = edges[np.abs(edges) < 1e307]  # an edge beside an infinite value says nothing of the scale
+    edges = edges.clip(usable[0], usable[-1]) if len(usable) else np.zeros_like(edges)
+    gaps = np.diff(usable) if len(usable) > 1 else np.maximum(1, 4 * np.spacing(np.abs(edges)))
+    return np.concatenate([edges[:1] - gaps[:1] / 2, edges[:-1] / 2 + edges[1:] / 2, edges[-1:] + gaps[-1:] / 2])
 
 
 def _fit_categories(column: Labels, rows: np.ndarray | slice) -> CategoryFeature:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from jaxboost import limits
 from jaxboost.data.binner import Binner, LevelReport
@@ -47,6 +48,40 @@ def binned_rows(table: Table) -> Bins:
     columns = by_row >> 8
     stored = by_rows(by_row.astype(np.uint8) ^ usual[columns], columns, starts, len(usual))
     return SparseBins(stored, usual).with_columns(np.flatnonzero(places >= 0), bins)
+
+
+def with_added_columns(table: Table, n_own: int, bins: np.ndarray | None, room: int) -> Table:
+    """A table on one device, with dense `bins` after its first `n_own` columns.
+
+    A small one gets `room` for that many, so that it shares compiled code whichever columns are added.
+    """
+    entries, size = table.entries, len(table.bins)
+    bins = np.zeros((size, 0), np.uint8) if bins is None else bins
+    own = np.asarray(table.bins)[:, :n_own]
+    n_added = room if size * (own.shape[1] + room) <= _MOST_CELLS_PADDED else bins.shape[1]
+    if not n_added:
+        return table
+    n_added = n_added if entries else padded_width(size, n_own + n_added) - n_own
+    bins = np.pad(bins, ((0, 0), (0, n_added - bins.shape[1])))
+    whole = host.aligned_empty((size, own.shape[1] + n_added), np.uint8)
+    np.concatenate([own, bins], axis=1, out=whole)
+
+    def extended(old: jax.Array, new: ArrayLike) -> jax.Array:
+        return place(np.append(np.asarray(old)[:n_own], np.broadcast_to(new, n_added).astype(old.dtype)), None)
+
+    if entries is not None:
+        entries = entries._replace(
+            place=extended(entries.place, own.shape[1] + np.arange(n_added)),
+            usual=extended(entries.usual, 0),
+            column_starts=place(np.pad(np.asarray(entries.column_starts), (0, n_added), "edge"), None),
+        )
+    return Table(
+        place(whole, None),
+        None if table.columns is None else place(host.transposed(whole), None),
+        extended(table.n_bins, 1 + bins.max(0).astype(int)),
+        None if table.categorical is None else extended(table.categorical, False),
+        entries,
+    )
 
 
 def require_room_for_zeros(n_cells: int, devices: Sequence[jax.Device]) -> None:

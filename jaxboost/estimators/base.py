@@ -23,7 +23,7 @@ from jaxboost.model.model import Model
 from jaxboost.training.fit import fit
 
 # The arguments of `jaxboost.fit` that a constructor takes by keyword, and those that the method `fit` does.
-PARAMETERS = (*SETTINGS, "categorical_features", "early_stopping_rounds", "folds", "verbose")
+PARAMETERS = (*SETTINGS, "effort", "categorical_features", "early_stopping_rounds", "folds", "verbose")
 _OPTIONS = "offset", "group", "eval_set", "folds", "metrics", "stop_on", "callbacks", "init_model", "mesh", "checkpoint"
 _DEFAULTS = {name: inspect.signature(fit).parameters[name].default for name in PARAMETERS}
 

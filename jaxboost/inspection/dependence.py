@@ -11,7 +11,7 @@ import numpy as np
 from jaxboost import limits
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
-from jaxboost.data.features import CategoryFeature, Feature, TimeFeature
+from jaxboost.data.features import CategoryFeature, Feature, TimeFeature, bin_middles
 from jaxboost.inspection.names import names_of_outputs
 from jaxboost.kernels.sparse import SparseBins
 from jaxboost.prediction.predictor import Predictor
@@ -68,6 +68,8 @@ def partial_dependence(
     limits.require("Points in the grid", math.prod(shape), MAX_GRID_POINTS)
 
     columns = np.concatenate([np.flatnonzero(binner.source == position) for position in positions])
+    if X is None and model.added is not None and np.isin(columns, model.added.inputs).any():
+        model.refuse_added("Partial dependence without X", "Pass the rows to average over, as X.")
     points = np.hstack([bins[index.ravel()] for bins, index in zip(binned, np.indices(shape), strict=True)])
     means = _over_leaves(model, columns, points) if X is None else _over_rows(model, columns, points, X, link)
     return PartialDependence(
@@ -88,9 +90,7 @@ def _default_grid(feature: Feature, resolution: int) -> np.ndarray:
         return np.array(feature.levels[:resolution] or [None], object)
     edges = feature.edges
     if edges.dtype.kind == "f":
-        edges = edges[np.abs(edges) < 1e307]  # an edge beside an infinite value says nothing of the scale
-        gaps = np.diff(edges) if len(edges) > 1 else np.maximum(1, 4 * np.spacing(np.abs(edges)))
-        middles = np.concatenate([edges[:1] - gaps[:1] / 2, edges[:-1] / 2 + edges[1:] / 2, edges[-1:] + gaps[-1:] / 2])
+        middles = bin_middles(edges[np.abs(edges) < 1e307])  # an edge beside an infinite value gives no point
     else:
         gaps = np.diff(edges) if len(edges) > 1 else np.ones_like(edges)
         middles = np.concatenate([edges[:1], edges[1:] - np.diff(edges) // 2, edges[-1:] + (gaps[-1:] + 1) // 2])
@@ -120,7 +120,7 @@ def _bin_grid(model: Predictor, position: int, values: Any) -> np.ndarray:
 def _over_leaves(model: Predictor, columns: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Friedman's traversal: a split on any other feature is taken both ways, by the weight of its training rows."""
     nodes = model.nodes
-    slot = np.full(len(model.binner.source), -1)
+    slot = np.full(len(model.widened.binner.source), -1)
     slot[columns] = np.arange(len(columns))
     leaves, means = np.flatnonzero(~nodes.is_split), []
     size = max(1, _CELLS_AT_ONCE // max(len(nodes), 1))
@@ -140,7 +140,7 @@ def _over_leaves(model: Predictor, columns: np.ndarray, points: np.ndarray) -> n
 
 def _over_rows(model: Predictor, columns: np.ndarray, points: np.ndarray, X: Any, link: bool) -> Any:
     """The definition: set the features in every row, predict, and average."""
-    bins, means = model.bin_compactly(X), []
+    bins, means = model.replace(added=None).bin_compactly(X), []
     if not len(bins):
         raise ValueError("X has no rows to average over.")
     if isinstance(bins, SparseBins):
@@ -148,6 +148,6 @@ def _over_rows(model: Predictor, columns: np.ndarray, points: np.ndarray, X: Any
     settable = bins.usual if isinstance(bins, SparseBins) else bins
     for point in points:
         settable[..., columns] = point
-        raw = model.with_offset(model.forest.scores(bins).T, None)
+        raw = model.with_offset(model.forest.scores(model.with_added(bins)).T, None)
         means.append(jax.tree.map(lambda values: values.mean(0), model.apply_link(raw) if link else raw))
     return jax.tree.map(lambda *each: np.stack(each), *means)

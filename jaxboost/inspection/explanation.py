@@ -115,8 +115,18 @@ def explain(model: Predictor, tree_shap: TreeShap, X: Any, offset: Any) -> Expla
     values = values[..., 0] if model.n_outputs == 1 else values
     stored = None if isinstance(X, Encoded) else open_table(X).stored
     rows = model.encode(X) if stored is None else stored().copy()
-    names = model.feature_names, names_of_outputs(model)
-    return Explanation(values, tree_shap.used_features, base, *names, model.binner, rows)
+    if model.added is not None:
+        rows = _beside(rows, model.added.values(bins))
+    names = model.widened.feature_names, names_of_outputs(model)
+    return Explanation(values, tree_shap.used_features, base, *names, model.widened.binner, rows)
+
+
+def _beside(rows: "Encoded | csr_array", added: np.ndarray) -> "Encoded | csr_array":
+    if isinstance(rows, Encoded):
+        return Encoded(np.concatenate([np.asarray(rows.values), added], axis=1))
+    from scipy.sparse import hstack
+
+    return hstack([rows, added], "csr")
 
 
 def _secants(domain: np.ndarray, origin: np.ndarray, moves: np.ndarray) -> np.ndarray:

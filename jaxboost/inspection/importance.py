@@ -15,16 +15,20 @@ def importances(model: Predictor, kind: str, output: int | str | None) -> np.nda
         raise ValueError(f"kind must be one of {KINDS}, not {kind!r}.")
     nodes = model.nodes
     splits = np.flatnonzero(nodes.is_split)
-    tree, feature = nodes.tree[splits], model.binner.source[nodes.column[splits]]
+    tree, feature = nodes.tree[splits], model.widened.binner.source[nodes.column[splits]]
     shares = _shares_of_outputs(nodes)
     if output is not None:
         if shares.shape[1] < model.n_outputs:
             raise ValueError("This model's outputs share their trees, so importances are for all of them together.")
         shares = shares[:, [position_of_output(model, output)]]
+    n_own, n_all = model.n_features, model.widened.n_features
+    owed = np.zeros((0, n_own)) if model.added is None else model.added.shares(model.binner)
     if kind == "splits":
-        return np.bincount(feature[shares.any(1)[tree]], minlength=model.n_features).astype(np.int64)
+        counts = np.bincount(feature[shares.any(1)[tree]], minlength=n_all).astype(np.int64)
+        return counts[:n_own] + counts[n_own:] @ (owed > 0)
     gains = nodes.gain[splits].clip(0, np.finfo(np.float32).max)
-    totals = np.stack([np.bincount(feature, gains * share[tree], model.n_features) for share in shares.T])
+    totals = np.stack([np.bincount(feature, gains * share[tree], n_all) for share in shares.T])
+    totals = totals[:, :n_own] + totals[:, n_own:] @ owed
     if kind == "gain":
         return totals.sum(0) / (totals.sum() or 1)
     influence = np.sqrt(totals).mean(0)

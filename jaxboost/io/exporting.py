@@ -31,7 +31,7 @@ class Export:
         self.model, self.nodes, self.splits = model, model.nodes, Splits.of(model)
         used = np.unique(self.splits.feature[self.nodes.is_split]).tolist()
         for index in used:
-            _check_feature(model.binner.features[index], model.feature_names[index], self.dtype)
+            check_feature(model.binner.features[index], model.feature_names[index], self.dtype)
         self.threshold = encoding.rounded_down(self.splits.threshold, self.dtype)
         with np.errstate(over="ignore"):
             self.value = self.nodes.value.astype(self.dtype)
@@ -57,7 +57,8 @@ class Export:
         return model.inverse_link
 
 
-def _check_feature(feature: Feature, name: str, dtype: np.dtype) -> None:
+def check_feature(feature: Feature, name: str, dtype: np.dtype) -> None:
+    """Refuse a feature whose values `dtype` would merge."""
     if isinstance(feature, CategoryFeature):
         if not encoding.encodes_as_itself(feature) and not any(isinstance(level, str) for level in feature.levels):
             warnings.warn(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.io.archive import read_archive, write_archive
+from jaxboost.io.saved_added import describe_added, restore_added
 from jaxboost.io.saved_classes import describe_classes, restore_classes
 from jaxboost.io.saved_features import describe_binner, restore_binner
 from jaxboost.io.saved_loss import describe_loss, restore_loss
@@ -29,17 +30,19 @@ def write_model(model: Predictor, path: str | os.PathLike[str]) -> None:
     arrays = {name: np.asarray(array) for name, array in named.items() if array is not None}
     if model.bounds is not None:
         arrays["bounds"] = np.asarray(model.bounds, np.float64)
-    _read_forest(arrays, len(model.binner.source))
+    _read_forest(arrays, len(model.widened.binner.source))
     _read_bounds(arrays, model.n_outputs)
     binner, edges = describe_binner(model.binner)
     loss, leaves = describe_loss(model.loss)
-    arrays |= edges
+    added, formulas = describe_added(model.added)
+    arrays |= edges | formulas
     arrays |= {f"loss/{index}": leaf for index, leaf in enumerate(leaves)}
     arrays |= {f"history/{index}": np.asarray(curve) for index, curve in enumerate(model.history.values())}
     header = {
         "format": FORMAT,
         "version": VERSION,
         **binner,
+        "added": added,
         "loss": loss | {"output_names": output_names(model.loss)},
         "link": model.link,
         "classes": describe_classes(model.classes),
@@ -55,7 +58,8 @@ def read_model(path: str | os.PathLike[str], loss: Any) -> dict[str, Any]:
     header, arrays = read_archive(path, FORMAT, VERSION)
     try:
         binner = restore_binner(header, arrays)
-        forest = _read_forest(arrays, len(binner.source))
+        added = restore_added(header.get("added"), arrays, len(binner.source))
+        forest = _read_forest(arrays, len(binner.source) + len(added or ()))
         history = {str(name): arrays[f"history/{index}"] for index, name in enumerate(header["history"])}
         _require(all(curve.shape == (forest.n_rounds,) for curve in history.values()), "the history's length")
         _require(header["link"] in (None, *LINKS), "the link")
@@ -66,6 +70,7 @@ def read_model(path: str | os.PathLike[str], loss: Any) -> dict[str, Any]:
             "forest": forest,
             "history": history,
             "binner": binner,
+            "added": added,
             "link": header["link"],
             "settings": dict(header["settings"]),
             "bounds": _read_bounds(arrays, forest.n_outputs),

@@ -1,4 +1,4 @@
-"""Export to ONNX: one `TreeEnsemble` operator, then the start, any domain, any offset and the inverse link."""
+"""Export to ONNX: any added columns, one `TreeEnsemble`, then the start, any domain or offset, and the inverse link."""
 
 import json
 from typing import Any
@@ -9,7 +9,10 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from jaxboost import limits
-from jaxboost.io.exporting import Export
+from jaxboost.data import encoding
+from jaxboost.data.added import AddedColumns
+from jaxboost.data.binner import Binner
+from jaxboost.io.exporting import Export, check_feature
 from jaxboost.io.onnx_graph import Graph
 from jaxboost.io.saved_features import describe_encoding
 from jaxboost.prediction.predictor import Predictor
@@ -22,10 +25,11 @@ MAX_NODES = 2**25  # keeps a file within Protocol Buffers' 2 GiB
 
 def to_onnx(model: Predictor, dtype: DTypeLike, link: bool, offset: bool) -> onnx.ModelProto:
     """See `Model.to_onnx`."""
-    export = Export(model, dtype)
+    export = Export(model.widened, dtype)
     graph, row_shape = Graph(export.dtype), (model.n_outputs,) * (model.n_outputs > 1)
     inputs = [graph.describe("X", (model.n_features,))]
-    sums = graph.add("TreeEnsemble", _tested_input(graph, export), domain="ai.onnx.ml", **_ensemble(export))
+    tested = _tested_input(graph, export, "X" if model.added is None else _widened(graph, model.added, model.binner))
+    sums = graph.add("TreeEnsemble", tested, domain="ai.onnx.ml", **_ensemble(export))
     raw = graph.add("Add", sums, export.start)
     if model.forest.domain is not None:
         raw = graph.translate(model.forest.link, raw, (model.n_outputs,), "raw")["raw"][0]
@@ -49,14 +53,34 @@ def to_onnx(model: Predictor, dtype: DTypeLike, link: bool, offset: bool) -> onn
     return proto
 
 
-def _tested_input(graph: Graph, export: Export) -> str:
-    """X, with code 0 and another swapped in categorical columns: onnx's reference evaluator ends a set at a 0."""
+def _widened(graph: Graph, added: AddedColumns, binner: Binner) -> str:
+    """X and then the added columns, which are worked out in float32 whatever the graph's type."""
+    features = np.unique(binner.source[added.inputs])
+    for index in features.tolist():
+        check_feature(binner.features[index], binner.feature_names[index], graph.dtype)
+    read = Binner(tuple(binner.features[index] for index in features.tolist()), None, binner.max_bin)
+    places = np.searchsorted(np.flatnonzero(np.isin(binner.source, features)), added.inputs)
+
+    def bins_of(row: Any) -> Any:
+        return encoding.bin_matrix(read, row.astype(graph.dtype)[None])[0, places].astype(np.int32)
+
+    def values_of(bins: Any) -> Any:
+        return added.values_from_inputs(bins.astype(np.int32)[None])[0]
+
+    bins = graph.translate(bins_of, graph.add("Gather", "X", features, axis=1), features.shape, "bins")["bins"][0]
+    with graph.in_float32():
+        values = graph.translate(values_of, bins, places.shape, "values")["values"][0]
+    return graph.add("Concat", "X", graph.cast(values, graph.dtype), axis=1)
+
+
+def _tested_input(graph: Graph, export: Export, rows: str) -> str:
+    """`rows`, with code 0 and another swapped in categorical columns: onnx's reference evaluator ends a set at a 0."""
     splits = export.splits
     in_sets = np.isin(np.arange(export.model.n_features), splits.feature[splits.categorical & export.nodes.is_split])
-    tested = "X"
+    tested = rows
     if in_sets.any():
         for old, new in np.array([(0, _IN_PLACE_OF_ZERO), (_IN_PLACE_OF_ZERO, 0)], float):
-            is_old = graph.add("Equal", "X", np.where(in_sets, old, np.nan))
+            is_old = graph.add("Equal", rows, np.where(in_sets, old, np.nan))
             tested = graph.add("Where", is_old, new, tested)
     return tested
 

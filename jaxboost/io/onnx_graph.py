@@ -3,8 +3,9 @@
 The link is traced for one row. In the graph every value has one more axis in front: the rows, or 1 for a constant.
 """
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -59,6 +60,15 @@ class Graph:
         """Declare an input or output whose rows have this shape."""
         return helper.make_tensor_value_info(name, self._code(dtype or self.dtype), ["rows", *shape])
 
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """A scope in which the operators that are added use that type."""
+        own, self.dtype = self.dtype, np.dtype(np.float32)
+        try:
+            yield
+        finally:
+            self.dtype = own
+
     def translate(self, link: Link, raw: str, shape: Sequence[int], name: str) -> dict[str, Result]:
         """Apply `link` to each row of `raw`. A part of a dict or tuple is named `name`, "_", and its key."""
         self._raw = raw
@@ -107,7 +117,7 @@ class Graph:
             # Runtimes lack most operators for booleans and for small or unsigned integers, so those are widened.
             is_condition = [step.primitive.name == "select_n" and place == 0 for place in range(len(inputs))]
             inputs = [
-                value if kept or not _is_narrow(dtype) else self._cast(value, np.dtype(np.int64))
+                value if kept or not _is_narrow(dtype) else self.cast(value, np.dtype(np.int64))
                 for value, dtype, kept in zip(inputs, types, is_condition, strict=True)
             ]
             result = self._along_an_axis(step, inputs, shapes) or self._arithmetic(step, inputs, shapes)
@@ -120,7 +130,7 @@ class Graph:
             )
         return [result]
 
-    def _cast(self, value: Value, dtype: np.dtype) -> Value:
+    def cast(self, value: Value, dtype: np.dtype) -> Value:
         return self.add("Cast", value, to=self._code(dtype)) if isinstance(value, str) else value.astype(dtype)
 
     def _ranked(self, inputs: list[Value], shapes: list[tuple[int, ...]], ndim: int) -> list[Value]:
@@ -147,6 +157,8 @@ class Graph:
             [picked] = _evaluated(step, np.arange(float(size)).reshape(shapes[0]), *inputs[1:], **unfilled)
             if np.isin(picked, np.arange(size)).all():
                 return add("Gather", self.reshape(x, [size]), picked.astype(np.int64), axis=1)
+        if name == "gather" and isinstance(x, np.ndarray) and _takes_rows(step):
+            return self.reshape(add("Gather", x, add("Clip", inputs[1], *_bounds(step))), _aval(step.outvars[0]).shape)
         if name in ("concatenate", "stack"):
             axis = settings["axis" if name == "stack" else "dimension"]
             pieces = list(map(self._for_every_row, inputs, shapes))
@@ -172,6 +184,9 @@ class Graph:
             return add("CumSum", x, settings["axis"] + 1, reverse=int(settings["reverse"]))
         if name == "dot_general" and shapes[0] == shapes[1] and len(shapes[0]) == 1 and not out.shape:
             return add("ReduceSum", add("Mul", *inputs), [1], keepdims=0)
+        is_by_matrix = name == "dot_general" and isinstance(inputs[1], np.ndarray) and len(shapes[1]) == 2
+        if is_by_matrix and settings["dimension_numbers"] == (((len(shapes[0]) - 1,), (0,)), ((), ())):
+            return add("MatMul", *inputs)
         return None
 
     def _arithmetic(self, step: JaxprEqn, inputs: list[Any], shapes: list[tuple[int, ...]]) -> str | None:
@@ -220,6 +235,21 @@ class Graph:
 
 def _aval(atom: Any) -> jax.core.ShapedArray:
     return atom.aval
+
+
+def _takes_rows(gather: JaxprEqn) -> bool:
+    """Whether this is `take` along the first axis, with clipped indices."""
+    table, indices = map(_aval, gather.invars)
+    rest = tuple(range(indices.ndim - 1, indices.ndim + table.ndim - 2))
+    is_plain = gather.params["dimension_numbers"] == jax.lax.GatherDimensionNumbers(rest, (0,), (0,))
+    is_clipped = gather.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    return is_plain and is_clipped and gather.params["slice_sizes"] == (1, *table.shape[1:])
+
+
+def _bounds(gather: JaxprEqn) -> np.ndarray:
+    """The least and the greatest index."""
+    table, indices = map(_aval, gather.invars)
+    return np.array([0, table.shape[0] - 1], indices.dtype)
 
 
 def _is_narrow(dtype: np.dtype) -> bool:

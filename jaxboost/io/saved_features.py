@@ -28,7 +28,7 @@ def restore_binner(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Bin
     entries = header["features"]
     if header["version"] == 1:
         entries = [entry | {"legacy": True} for entry in entries]
-    features = tuple(_restore(entry, arrays.get(f"edges/{index}")) for index, entry in enumerate(entries))
+    features = tuple(restore_feature(entry, arrays.get(f"edges/{index}")) for index, entry in enumerate(entries))
     _require(0 < len(features) <= limits.MAX_COLUMNS, "the number of features")
     names, numbering = (_restore_keys(keys, len(features)) for keys in (header["names"], header.get("numbering")))
     return Binner(features, names, int(header["max_bin"]), numbering)
@@ -78,7 +78,7 @@ def _restore_keys(saved: list[str] | None, n_features: int) -> tuple[str, ...] |
     return keys
 
 
-def _restore(entry: dict[str, Any], edges: Any) -> Feature:
+def restore_feature(entry: dict[str, Any], edges: Any) -> Feature:
     legacy = bool(entry.get("legacy"))
     if entry["kind"] == "category":
         levels = tuple(entry["levels"])

@@ -107,6 +107,13 @@ class SparseBins:
         stored.eliminate_zeros()
         return SparseBins(stored, self.usual.copy())
 
+    def beside(self, bins: np.ndarray) -> "SparseBins":
+        """With more columns, from dense `bins`."""
+        from scipy.sparse import hstack
+
+        new = SparseBins.of(bins, np.zeros(bins.shape[1], np.uint8))
+        return SparseBins(hstack([self.stored, new.stored], "csr"), np.append(self.usual, new.usual))
+
     def with_columns(self, columns: np.ndarray, bins: np.ndarray) -> "SparseBins":
         """A copy in which these `columns` hold dense `bins`, (rows, len(columns))."""
         new = SparseBins.of(bins, self.usual[columns]).stored

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxboost.data.added import AddedColumns
 from jaxboost.data.dataset import is_traced
 from jaxboost.inspection.dependence import PartialDependence, partial_dependence
 from jaxboost.inspection.explanation import Explanation, explain
@@ -22,7 +23,7 @@ from jaxboost.io.model_file import read_model, write_model
 from jaxboost.prediction.predictor import Predictor, refuse_traced
 from jaxboost.trees.forest import Forest
 
-_CHILDREN = "forest", "loss", "history", "binner", "bounds"
+_CHILDREN = "forest", "loss", "history", "binner", "bounds", "added"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Model(Predictor):
         classes: A `Classifier`'s labels, as an array in the order of their codes, or None.
         constraints: The `monotone_constraints` and `interaction_constraints` that the trees keep, by name, with
             features given by position. `Config(**model.constraints)` takes them. It is empty if there are none.
+        added: The columns that `effort="high"` added to yours, whose `names` say what they are; or None.
     """
 
     @property
@@ -61,6 +63,8 @@ class Model(Predictor):
 
     def explain(self, X: Any, *, offset: Any = None) -> Explanation:
         """Exact SHAP values of the raw scores. An `offset` goes into the base values.
+
+        Any added columns come after the features, each with values of its own.
 
         Examples:
             >>> from jaxboost import fit
@@ -74,7 +78,7 @@ class Model(Predictor):
         return explain(self, self._tree_shap, X, offset)
 
     def importances(self, kind: str = "influence", *, output: int | str | None = None) -> np.ndarray:
-        """One number for each of `feature_names`.
+        """One number for each of `feature_names`. An added column counts toward the features that it is made of.
 
         Args:
             kind: "influence" is Friedman's relative influence: the root of the total gain of a feature's splits,
@@ -102,7 +106,7 @@ class Model(Predictor):
 
     def trees_to_dataframe(self, backend: str = "pandas") -> Any:
         """One row for each node, in a "pandas", "polars" or "pyarrow" frame."""
-        return trees_to_dataframe(self, backend)
+        return trees_to_dataframe(self.widened, backend)
 
     def to_treelite(self, *, dtype: DTypeLike = "float64", link: bool = True) -> Any:
         """The model as a `treelite.Model`, which takes rows as `encode` gives them.
@@ -113,6 +117,7 @@ class Model(Predictor):
         """
         from jaxboost.io.treelite_export import to_treelite  # here, since treelite is optional
 
+        self.refuse_added("Treelite", "Use to_onnx, or fit without it.")
         return to_treelite(self, dtype, link)
 
     def to_onnx(self, *, dtype: DTypeLike = "float64", link: bool = True, offset: bool = False) -> Any:
@@ -156,7 +161,7 @@ class Model(Predictor):
 
     @functools.cached_property
     def _tree_shap(self) -> TreeShap:
-        return TreeShap(self.nodes, self.binner.source)
+        return TreeShap(self.nodes, self.widened.binner.source)
 
 
 def _hashable(plain: Any) -> Hashable:
@@ -183,5 +188,12 @@ def joined(models: Sequence[Model]) -> Model:
         name: np.concatenate([model.history.get(name, np.full(model.n_rounds, np.nan)) for model in models])
         for name in last.history
     }
-    forest = Forest.join([model.forest for model in models])
-    return last.replace(forest=forest, history=history, link=first.link, classes=first.classes)
+    forests, added = [], []
+    for model in models:
+        if model.added is None:
+            forests.append(model.forest)
+        else:
+            forests.append(model.forest.with_columns_moved(len(model.binner.source), sum(map(len, added))))
+            added.append(model.added)
+    changes = {"link": first.link, "classes": first.classes, "added": AddedColumns.joined(added) if added else None}
+    return last.replace(forest=Forest.join(forests), history=history, **changes)

@@ -29,7 +29,7 @@ def tree(
         max_depth: Deeper branches are summed up in one box each. None draws them all.
         ax: Where to draw.
     """
-    model = as_model(model)
+    model = as_model(model).widened
     if not isinstance(round, int | np.integer) or not -model.n_rounds <= round < model.n_rounds:
         raise ValueError(f"round must be an integer below {model.n_rounds}, the model's number of them, not {round!r}.")
     nodes, round = model.nodes, int(round) % model.n_rounds

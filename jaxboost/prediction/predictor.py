@@ -14,6 +14,7 @@ from jaxboost.compiler.fork import is_forked, refuse_if_forked
 from jaxboost.compiler.programs import is_transformed
 from jaxboost.compiler.scopes import standard_promotion, unshared
 from jaxboost.data import encoding
+from jaxboost.data.added import AddedColumns
 from jaxboost.data.binner import Binner, Encoded
 from jaxboost.data.dataset import is_traced
 from jaxboost.data.targets import read_offset
@@ -41,6 +42,7 @@ class Predictor:
     bounds: AnyArray | None = None
     classes: np.ndarray | None = None
     constraints: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    added: AddedColumns | None = None
 
     @property
     def trees(self) -> Structure:
@@ -72,7 +74,7 @@ class Predictor:
     @property
     def feature_names(self) -> list[str]:
         """The columns' names, or x0, x1, ... if X had none."""
-        return list(self.binner.names or (f"x{index}" for index in range(self.n_features)))
+        return self.binner.feature_names
 
     @property
     def loss_name(self) -> str:
@@ -143,7 +145,7 @@ class Predictor:
         return X if isinstance(X, Encoded) else encoding.encode(self.binner, X)
 
     def bin(self, X: Any) -> Any:
-        """Each row's bin in each binned column, as uint8. Traced input gives a JAX array."""
+        """Each row's bin in each binned column, any added ones last, as uint8. Traced input gives a JAX array."""
         bins = self.bin_compactly(X)
         return bins.dense() if isinstance(bins, SparseBins) else bins
 
@@ -151,8 +153,21 @@ class Predictor:
         """The same as `bin`, but a table that is mostly zeros gives `SparseBins`, which the forest takes too."""
         if is_traced(X):
             with standard_promotion():
-                return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, jnp))
+                return self.with_added(encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, jnp)))
         return self._bin_on_host(X)
+
+    def with_added(self, bins: Any) -> Any:
+        """Bins that begin with those of the binner's columns, as the forest takes them."""
+        if self.added is None:
+            return bins
+        n_own = len(self.binner.source)
+        own = bins.columns(np.arange(n_own)) if isinstance(bins, SparseBins) else bins[:, :n_own]
+        return self.added.appended_to(own)
+
+    @property
+    def widened(self) -> Self:
+        """The same trees as a model whose features are the user's and then the added columns."""
+        return self if self.added is None else self._widened
 
     def first_rounds(self, n_rounds: int) -> Self:
         """The model as it was after `n_rounds` rounds. The loss keeps its final fitted values."""
@@ -186,6 +201,14 @@ class Predictor:
                 raw = offset + raw
         return raw[:, 0] if self.n_outputs == 1 else raw
 
+    def refuse_added(self, what: str, advice: str = "Fit without it.") -> None:
+        """Raise a ValueError if the model has added columns."""
+        if self.added is not None:
+            raise ValueError(
+                f'{what} cannot work out the columns that effort="high" added to this model, such as '
+                f"{self.added.names[0]!r}. {advice}"
+            )
+
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
@@ -193,7 +216,12 @@ class Predictor:
     def nodes(self) -> Nodes:
         """The trees as one flat table of nodes."""
         refuse_traced("Explanation and export", self.forest.is_traced)
-        return Nodes(self.forest, len(self.binner.source))
+        return Nodes(self.forest, len(self.binner.source)) if self.added is None else self.widened.nodes
+
+    @functools.cached_property
+    def _widened(self) -> Self:
+        assert self.added is not None
+        return self.replace(binner=self.added.after(self.binner), added=None)
 
     @property
     def _own_link(self) -> links.Link:
@@ -235,17 +263,18 @@ class Predictor:
 
     @functools.cached_property
     def _device_copy(self) -> Self:
-        self.forest.validate(len(self.binner.source))
+        self.forest.validate(len(self.widened.binner.source))
         return jax.device_put(unshared(self.replace(history={})))
 
     def _bin_on_host(self, X: Any) -> Bins:
         if isinstance(X, Encoded):
-            return encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, np))
-        return self.binner.compactly(X)
+            return self.with_added(encoding.bin_matrix(self.binner, encoding.float_matrix(self.binner, X, np)))
+        return self.with_added(self.binner.compactly(X))
 
     @standard_promotion()
     def _smooth_sums(self, X: Any, width: Any) -> AnyArray:
         smoothing.check_width(width)
+        self.refuse_added("Smooth prediction")
         refuse_if_forked("Smooth prediction")
         X = X if is_traced(X) else self.encode(X)
         if self.forest.is_traced or is_traced((X, width)):

@@ -20,10 +20,13 @@ _WORK_PER_SAVE = 20  # times as long as the last save took, which bounds saving'
 
 
 class Choice(NamedTuple):
-    """How many rounds the final model is to have, and the held-out losses that say so."""
+    """What held-out rows make of one style of trees."""
 
     n_rounds: int
-    curves: dict[str, np.ndarray]
+    curves: dict[str, np.ndarray]  # the held-out losses that say so
+    loss: float  # the least of those; or of a metric, negated if higher is better
+    is_futile: bool  # whether every round raised it
+    changes: dict[str, float]  # to the usual settings
 
 
 class _Saved(NamedTuple):
@@ -32,9 +35,9 @@ class _Saved(NamedTuple):
     arrays: dict[str, np.ndarray]
 
     @property
-    def position(self) -> tuple[bool, int]:
-        """Whether the final model was under way, and the round. A fit repeats exactly, so this names one state."""
-        return self.header["choice"] is not None, self.header["round"]
+    def position(self) -> tuple[int, int]:
+        """The stage and the round. A fit repeats exactly, so this names one state."""
+        return self.header["stage"], self.header["round"]
 
 
 class Checkpoint:
@@ -44,7 +47,8 @@ class Checkpoint:
     in turn, and none starts a save before all have finished the last. Some state is then always in everyone's files.
 
     Attributes:
-        choice: None while the number of rounds is still being chosen.
+        stage: The number of the run under way: each of the pilot's styles, and then the final one.
+        choice: The best of the earlier stages.
     """
 
     def __init__(self, path: str | os.PathLike[str], identity: dict[str, str], processes: Processes) -> None:
@@ -62,10 +66,13 @@ class Checkpoint:
         held = processes.share(set(found))
         self._saved = found[max(common)] if (common := set.intersection(*held)) else None
         self.choice: Choice | None = None
+        self.stage = 0
         if self._saved is not None:
             self._paths.sort(key=self._saved.path.__eq__)  # the one to overwrite comes first
+            self.stage = self._saved.header["stage"]
             if (choice := self._saved.header["choice"]) is not None:
-                self.choice = Choice(choice, _under("curves/", self._saved.arrays))
+                curves = _under("curves/", self._saved.arrays)
+                self.choice = Choice(**choice | {"curves": curves, "loss": float(choice["loss"])})
         elif max(map(len, held)) > 1:
             warnings.warn(
                 f"Some processes' files of the checkpoint {path} are gone, so the fit starts over.", stacklevel=5
@@ -101,7 +108,8 @@ class Checkpoint:
             arrays = {f"curves/{name}": curve for name, curve in (choice.curves if choice else {}).items()}
             for index, run in enumerate(runs):
                 arrays |= {f"runs/{index}/{name}": array for name, array in run.state().items()}
-            write_archive(self._paths[0], header | {"choice": choice.n_rounds if choice else None}, arrays)
+            plain = choice and choice._asdict() | {"curves": None, "loss": repr(choice.loss)}
+            write_archive(self._paths[0], header | {"stage": self.stage, "choice": plain}, arrays)
         self._paths.reverse()
         ended = time.monotonic()
         self._next_save = ended + max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (ended - began))

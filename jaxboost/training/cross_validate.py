@@ -31,7 +31,7 @@ from jaxboost.training.monitor import ProgressBar
 from jaxboost.training.origin import Origin
 from jaxboost.training.pinning import pinned_fields
 from jaxboost.training.run import Run
-from jaxboost.training.stages import Schedule
+from jaxboost.training.schedule import Schedule
 from jaxboost.training.stopping import MOST_ROUNDS
 
 
@@ -121,12 +121,11 @@ def cross_validate(
             most_rounds = wait = int(config.n_estimators)
         else:
             most_rounds, wait = MOST_ROUNDS, patience(setup)
-        wait = early_stopping_rounds or wait
-        schedule = Schedule(most_rounds, wait, stop_on, higher_is_better(origin, stop_on))
+        schedule = Schedule(most_rounds, early_stopping_rounds or wait, stop_on, higher_is_better(origin, stop_on))
         # Each fold has a start of its own, so that nothing of its held-out rows is in its scores.
         origins = [Origin(rows, setup, start_on(setup, rows)) for rows in (split.of(data) for split in splits)]
         runs = [Run(each, len(splits) * schedule.likely_rounds) for each in origins]
-        stopping = schedule.stopping(wait)
+        stopping = schedule.stopping()
         train(runs, most_rounds, ProgressBar(verbose, "cross-validating", None), stopping)
         best = stopping.chosen_rounds()
         models = [run.model(best, pinned_fields([run], best)) for run in runs]

@@ -28,10 +28,12 @@ from jaxboost.parallel.processes import Processes
 from jaxboost.prediction.predictor import LINKS
 from jaxboost.training.continuing import class_codes, continued_config, continued_loss, refuse_labels
 from jaxboost.training.direction import higher_is_better
+from jaxboost.training.ensemble import fit_ensemble
 from jaxboost.training.folds import Folds, read_folds
 from jaxboost.training.monitor import Callback
 from jaxboost.training.origin import Origin
-from jaxboost.training.stages import Schedule, Stages
+from jaxboost.training.schedule import Schedule
+from jaxboost.training.stages import Stages
 from jaxboost.training.stopping import MOST_ROUNDS
 
 
@@ -41,6 +43,7 @@ def fit(
     y: Any = None,
     loss: LossLike | None = None,
     *,
+    effort: str = "normal",
     sample_weight: Any = None,
     offset: Any = None,
     group: Any = None,
@@ -66,6 +69,8 @@ def fit(
         X: A NumPy or JAX array, a pandas, polars or Arrow frame, a SciPy sparse matrix, or a `Dataset`.
         y: An array or any pytree of arrays, each with one entry for each row.
         loss: A JAX function from one row's `(raw, y)` to a number, or a `Loss`. The default is squared error.
+        effort: "high" takes a few times as long, for a more accurate model: it averages up to five fits, some with
+            columns added to yours. An integer `n_estimators` is then the most rounds of each.
         sample_weight: Relative weights. A row of weight zero is a row left out.
         offset: Added to the scores, (rows,) or (rows, outputs).
         group: Each row's group label. A `GroupLoss` needs it; held-out splits and sampling keep groups whole.
@@ -108,6 +113,9 @@ def fit(
         config, loss = continued_config(Config(**settings), init_model), default_loss(loss, init_model)
         link = LINKS[init_model.link] if init_model and init_model.link else None
         named, callbacks = named_metrics(metrics, stop_on, link), _listed_callbacks(callbacks)
+        _check_effort(effort, callbacks, checkpoint, X.layout.mesh if isinstance(X, Dataset) else mesh)
+        if effort == "high" and is_number(config.n_estimators):
+            early_stopping_rounds = early_stopping_rounds or int(config.n_estimators) or None
         if folds is not None:
             _refuse_idle_folds(X, eval_set, config, early_stopping_rounds)
         refuse_oversized_trees(X, sample_weight, config, init_model)
@@ -128,11 +136,13 @@ def fit(
             with processes.together():
                 schedule = _schedule(setup, config, early_stopping_rounds, stop_on, rises)
             pilot_folds = None if folds is None else read_folds(folds, data, int(setup.plan.seed))
-            stages = Stages(origin, schedule, callbacks, verbose, checkpoint, pilot_folds)
-            model = stages.fit()
-    if defaults.is_auto(config.learning_rate):
-        config = config.replace(learning_rate=round(float(np.max(stages.setup.plan.rate)), 6))  # type: ignore[arg-type]
-    return model.replace(settings=settings_used(config, setup, model))
+            stages = Stages(origin, config, schedule, callbacks, verbose, checkpoint, pilot_folds)
+            with stages.under_way():
+                if effort == "high" and schedule.patience is not None:
+                    given = {name: value for name, value in vars(config).items() if not defaults.is_auto(value)}
+                    return fit_ensemble(stages).replace(settings=given | {"effort": effort})
+                model = stages.fit()
+    return model.replace(settings=settings_used(config.replace(**stages.chosen), setup, model))
 
 
 def settings_used(config: Config, setup: Setup, model: Model) -> dict[str, Any]:
@@ -226,6 +236,17 @@ def _schedule(
     if stop_on is not None and early_stopping_rounds is None:
         raise ValueError("With an integer n_estimators, stop_on has no effect unless early_stopping_rounds is set.")
     return Schedule(int(config.n_estimators), early_stopping_rounds and int(early_stopping_rounds), stop_on, rises)
+
+
+def _check_effort(effort: object, callbacks: Sequence[Callback], checkpoint: object, mesh: Mesh | None) -> None:
+    if not isinstance(effort, str) or effort not in ("normal", "high"):
+        raise ValueError(f'effort must be "normal" or "high", not {effort!r}.')
+    given = {"callbacks": bool(callbacks), "a checkpoint": checkpoint is not None, "a mesh": mesh is not None}
+    if effort == "high" and (refused := [name for name, is_given in given.items() if is_given]):
+        raise ValueError(
+            f'effort="high" makes several fits on one device, and cannot take {" or ".join(refused)}. '
+            "Leave out one or the other. Its model can be continued with them, through init_model."
+        )
 
 
 def _refuse_idle_folds(X: Any, eval_set: Any, config: Config, early_stopping_rounds: int | None) -> None:

@@ -1,5 +1,6 @@
 """Where a run of rounds begins: at the loss's start, or at a model that is being continued."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ from jax.sharding import NamedSharding
 
 from jaxboost.boosting.config import Config
 from jaxboost.boosting.driving import drive
+from jaxboost.boosting.plan import with_changes
 from jaxboost.boosting.setup import Setup, precision_of, set_up, started
 from jaxboost.boosting.state import Carry, begin, later_start
+from jaxboost.data.added import AddedColumns
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.table import binned_rows
 from jaxboost.loss import LossLike
 from jaxboost.metrics.names import AnyMetric
-from jaxboost.model.model import Model
+from jaxboost.model.model import Model, joined
 from jaxboost.objective.start.find import Start
 from jaxboost.parallel.placement import from_own_share
 from jaxboost.parallel.sharded import split_along
@@ -25,7 +28,7 @@ from jaxboost.trees.domain import no_edges
 
 def _sums_of(model: Model, data: Dataset) -> Array:
     """A model's start plus its trees for every row, (outputs, rows), on the rows' devices."""
-    sums = model.forest.sums(binned_rows(data.rows.table)).astype(data.layout.dtype)
+    sums = model.forest.sums(model.with_added(binned_rows(data.rows.table))).astype(data.layout.dtype)
     if (mesh := data.layout.mesh) is None:
         return jax.device_put(sums)
     return from_own_share(np.asarray(sums), NamedSharding(mesh, split_along(1)), (len(sums), len(data.rows.weight)))
@@ -37,6 +40,7 @@ class Origin(NamedTuple):
     start: Start
     earlier: Model | None = None
     sums: Array | None = None  # the earlier model's
+    added: AddedColumns | None = None  # what the table has after the binner's columns
 
     @classmethod
     def of(
@@ -64,6 +68,18 @@ class Origin(NamedTuple):
     @property
     def first_round(self) -> int:
         return 0 if self.earlier is None else self.earlier.n_rounds
+
+    def grown_with(self, changes: Mapping[str, float]) -> "Origin":
+        """With other settings for the trees."""
+        setup, n_columns = self.setup, self.data.rows.table.bins.shape[1]
+        plan = with_changes(setup.plan, changes, setup.objective.kernels, n_columns)
+        return self._replace(setup=dataclasses.replace(setup, plan=plan))
+
+    def after_earlier(self, model: Model) -> Model:
+        """A model of new rounds, joined to any that it continues."""
+        if self.earlier is None:
+            return joined([model])
+        return joined([self.earlier, model]).replace(bounds=self.earlier.bounds)
 
     def carry(self) -> Carry:
         """The state before the first round."""

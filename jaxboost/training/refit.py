@@ -92,7 +92,7 @@ def refit(
         problem, carry, dtype = setup.on(data), origin.carry(), data.layout.dtype
         if not np.isfinite(np.asarray(carry.reading.gradient)).all():
             raise explain_failure(problem, carry, data)
-        leaf = forest.leaves(binned_rows(data.rows.table))
+        leaf = forest.leaves(model.with_added(binned_rows(data.rows.table)))
         directions = None if forest.directions is None else np.asarray(forest.directions, dtype)
         ensemble = _Ensemble(forest.trees, leaf, np.array(forest.values, dtype), directions, solver, steps)
         values, shift = map(np.asarray, run(_refit, problem, carry, ensemble))

@@ -17,7 +17,7 @@ from jaxboost.boosting.setup import forest_of
 from jaxboost.boosting.state import Carry, Problem, Report
 from jaxboost.compiler.programs import Small, fetched, from_host, program
 from jaxboost.kernels.memory import explain_exhaustion
-from jaxboost.model.model import Model, joined
+from jaxboost.model.model import Model
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Parameters
 from jaxboost.parallel.placement import from_own_share, own_share
@@ -189,13 +189,13 @@ class Run:
         return self.fields[n_rounds].parameters if self.fields and n_rounds else self._start.parameters
 
     def _model(self, n_rounds: int, parameters: Parameters, pinned: np.ndarray | None) -> Model:
-        earlier, learned = self.origin.earlier, self.problem.hooks.learned
+        learned = self.problem.hooks.learned
         if pinned is not None:
             with from_host():
                 vector = np.where(np.isnan(pinned), as_vector(parameters, learned), pinned)
             parameters = with_vector(parameters, learned, vector)
         model = self.setup.model(self.forest.rounds(slice(n_rounds)), parameters, self.record.losses[:n_rounds])
-        return joined([model]) if earlier is None else joined([earlier, model]).replace(bounds=earlier.bounds)
+        return self.origin.after_earlier(model.replace(added=self.origin.added))
 
     def state(self) -> dict[str, np.ndarray]:
         """All that has changed since the run began, with this process's share of the rows' arrays."""

@@ -1,19 +1,20 @@
-"""The stages of a fit: choosing the number of rounds on held-out rows, then boosting on all rows."""
+"""The stages of a fit: choosing the rounds and the style of the trees on held-out rows, then boosting on all rows."""
 
+import contextlib
 import math
 import os
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxboost.boosting import defaults
+from jaxboost.boosting.config import Config
 from jaxboost.boosting.diagnosis import why_nothing_was_learned
-from jaxboost.boosting.pacing import Pacing
 from jaxboost.boosting.setup import start_on
 from jaxboost.data.dataset import HELD_OUT
+from jaxboost.data.messages import warn
 from jaxboost.kernels.memory import release_scratch
 from jaxboost.model.model import Model
 from jaxboost.training import fingerprint
@@ -25,28 +26,18 @@ from jaxboost.training.monitor import Callback, Interrupted, ProgressBar
 from jaxboost.training.origin import Origin
 from jaxboost.training.pinning import pinned_fields
 from jaxboost.training.run import Run
-from jaxboost.training.stopping import EarlyStopping
+from jaxboost.training.schedule import PACES, Schedule, final_plan, pilot_plan
 
-_PACES, _PINNED = "paces", "pinned"  # what a pilot keeps beside its curves
+_PINNED = "pinned"  # what a pilot keeps beside its curves
 _LIKELY_RUNS = 3  # a pilot's folds and the final run
 _ROUNDS_WITHOUT_HOLDOUT = 100  # for data with one row, or one group
 
 
-class Schedule(NamedTuple):
-    """When to stop."""
+class Trial(NamedTuple):
+    """Runs that held-out rows have stopped."""
 
-    most_rounds: int
-    patience: int | None  # None runs all the rounds
-    stop_on: str | None  # a metric, in place of the loss
-    higher_is_better: bool
-    free_rate: bool = False  # the learning rate is to be chosen along with the rounds
-
-    @property
-    def likely_rounds(self) -> int:
-        return self.most_rounds if self.patience is None else min(self.most_rounds, 10 * self.patience)
-
-    def stopping(self, patience: int) -> EarlyStopping:
-        return EarlyStopping(patience, self.stop_on, self.higher_is_better)
+    choice: Choice
+    runs: list[Run]
 
 
 @dataclass
@@ -54,6 +45,7 @@ class Stages:
     """One call of `fit`, whose arguments have been checked."""
 
     origin: Origin
+    config: Config
     schedule: Schedule
     callbacks: Sequence[Callback]
     verbose: bool | int | None
@@ -61,26 +53,26 @@ class Stages:
     folds: Sequence[Fold] | None = None  # the user's, for the pilot
 
     def __post_init__(self) -> None:
-        self.setup, self.data, self.earlier = self.origin.setup, self.origin.data, self.origin.earlier
+        setup, data = self.origin.setup, self.origin.data
+        self.is_piloted = self.schedule.patience is not None and len(data.layout.sizes) == 1
+        self._watched, self.validation_part = ("held_out", HELD_OUT) if self.is_piloted else [*setup.parts.items()][-1]
+        self._likely_rounds = self.schedule.likely_rounds * (_LIKELY_RUNS if self.is_piloted else 1)
         self._model_so_far: Callable[[], Model] | None = None
-        self._is_piloted = self.schedule.patience is not None and len(self.data.layout.sizes) == 1
-        self._likely_rounds = self.schedule.likely_rounds * (_LIKELY_RUNS if self._is_piloted else 1)
+        self._checkpoint: Checkpoint | None = None
+        self.chosen: dict[str, float] = {}  # the settings that the held-out rows chose
 
-    def fit(self) -> Model:
-        """Choose the rounds, unless the settings or an evaluation set will, and boost."""
-        self._check_processes_agree()
-        checkpoint, schedule = self._open_checkpoint(), self.schedule
-        piloted = self._is_piloted
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """The scope of all that follows. Ctrl-C leaves it with the model so far."""
+        data = self.origin.data
+        if data.processes.size > 1:
+            data.processes.agree(self._identity() | {"use of a checkpoint": self.checkpoint_path is None})
+        if self.checkpoint_path is not None:
+            self._checkpoint = Checkpoint(
+                self.checkpoint_path, fingerprint.of_data(data) | self._identity(), data.processes
+            )
         try:
-            choice = self._choose(checkpoint) if piloted else Choice(schedule.most_rounds, {})
-            if checkpoint is not None:
-                checkpoint.choice = choice
-            curves = dict(choice.curves)
-            self.setup = self.setup.with_plan(pinned=curves.pop(_PINNED, None))
-            final = Choice(choice.n_rounds, curves)
-            if piloted and schedule.free_rate:
-                final = self._repeated(final) if self.setup.hooks.trains_network else self._slowed(final)
-            return self._boost(final, None if piloted else schedule.patience, checkpoint)
+            yield
         except KeyboardInterrupt:
             if self._model_so_far is None:
                 raise
@@ -88,121 +80,131 @@ class Stages:
         finally:
             release_scratch()
 
-    def _choose(self, checkpoint: Checkpoint | None) -> Choice:
-        """The pilot: boost on one or more folds until their held-out loss stops falling."""
-        most_rounds, patience = self.schedule.most_rounds, self.schedule.patience or 1
-        if self.schedule.free_rate:
-            beside_network, n_outputs = self.setup.hooks.trains_network, self.setup.n_outputs
-            paces = defaults.PACES_BESIDE_NETWORK if beside_network else defaults.PILOT_PACES
-            steered = n_outputs > 1 or beside_network
-            pacing = Pacing.listed(np.outer(paces, np.ones(n_outputs)), self.origin.first_round, steered=steered)
-            self._change_rate(defaults.PILOT_HASTE, pacing)
-            most_rounds, patience = len(paces), math.ceil(patience / (defaults.PILOT_HASTE * paces.min()))
-        if checkpoint is not None and checkpoint.choice is not None:
-            return checkpoint.choice
-        splits = self.folds or self._random_folds()
-        if not splits:
-            return Choice(min(most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {})
-        setup = self.setup.validated_on(HELD_OUT)
-        origins = [self.origin._replace(setup=setup, data=split.of(self.data)) for split in splits]
-        if self.folds and self.earlier is None:  # a random fold has about the start of all rows, but these may not
-            origins = [origin._replace(start=start_on(setup, origin.data)) for origin in origins]
-        folds = [Run(origin, self._likely_rounds) for origin in origins]
-        self._model_so_far = folds[0].model
-        stopping, bar = self.schedule.stopping(patience), ProgressBar(self.verbose, "choosing rounds", None)
-        train(folds, most_rounds, bar, stopping, checkpoint=checkpoint)
-        model = folds[0].model()
+    def fit(self) -> Model:
+        """Choose the rounds, unless the settings or an evaluation set will, and boost."""
+        if self.schedule.patience is None:
+            model, run = self._boost(self.origin, self.schedule.most_rounds)
+        elif not self.is_piloted:
+            model, run = self.stopped(self.try_out([self.origin], callbacks=self.callbacks))
+        else:
+            choice = self._audition()
+            self.warn_if_futile(choice)
+            model, run = self.finish(self.origin.grown_with(choice.changes), choice)
+            self.chosen = dict(choice.changes)
+        if defaults.is_auto(self.config.learning_rate):
+            self.chosen["learning_rate"] = round(float(np.max(run.setup.plan.rate)), 6)  # type: ignore[arg-type]
+        _warn_if_idle(model, run)
+        return model
+
+    def _audition(self) -> Choice:
+        """The pilot: try the usual trees, and each other style that might do better, on the same folds."""
+        checkpoint, styles, binner = self._checkpoint, [None, *defaults.AUDITIONED], self.origin.data.binner
+        first, best = (0, None) if checkpoint is None else (checkpoint.stage, checkpoint.choice)
+        folds = self.pilot_origins() if first < len(styles) else []
+        for stage, style in list(enumerate(styles))[first:] if folds else []:
+            changes: dict[str, float] = {}
+            if best is not None and style is not None:
+                is_promising = self.schedule.free_rate and defaults.is_promising(style, best.n_rounds, binner)
+                if not is_promising or not (changes := self.changes_for([style])):
+                    continue
+                changes |= best.changes
+            if checkpoint is not None:
+                checkpoint.stage, checkpoint.choice = stage, best
+            choice = self.try_out([fold.grown_with(changes) for fold in folds]).choice._replace(changes=changes)
+            best = choice if best is None or choice.loss < best.loss else best
+        best = best or Choice(min(self.schedule.most_rounds, _ROUNDS_WITHOUT_HOLDOUT), {}, math.inf, False, {})
+        if checkpoint is not None:
+            checkpoint.stage, checkpoint.choice = len(styles), best
+        return best
+
+    def changes_for(self, styles: Sequence[defaults.Style]) -> dict[str, float]:
+        """What these styles change, of the settings that the user left to "auto"."""
+        changes = {name: value for style in styles for name, value in style(self.origin.setup.plan.grow).items()}
+        return {name: value for name, value in changes.items() if defaults.is_auto(getattr(self.config, name))}
+
+    def pilot_origins(self) -> list[Origin]:
+        """An origin for each fold; or just the one, if an evaluation set does the stopping."""
+        origin, data = self.origin, self.origin.data
+        if not self.is_piloted:
+            return [origin]
+        splits = self.folds or [
+            Fold(~mask, mask) for mask in held_out_rows(data.on_host(), int(origin.setup.plan.seed))
+        ]
+        origins = [origin._replace(data=split.of(data)) for split in splits]
+        if self.folds and origin.earlier is None:  # a random fold has about the start of all rows, but these may not
+            origins = [each._replace(start=start_on(each.setup, each.data)) for each in origins]
+        return origins
+
+    def try_out(
+        self, origins: Sequence[Origin], *, callbacks: Sequence[Callback] = (), part: tuple[int, int] | None = None
+    ) -> Trial:
+        """Boost from each origin, side by side, until their mean held-out loss stops falling."""
+        runs = []
+        for origin in origins:
+            setup, schedule = pilot_plan(origin, self.schedule, self.validation_part)
+            runs.append(Run(origin._replace(setup=setup.validated_on(self.validation_part)), self._likely_rounds))
+        self._model_so_far, stopping = runs[0].model, schedule.stopping()
+        title = ("choosing rounds" if self.is_piloted else "boosting") + (f" {part[0] + 1}/{part[1]}" if part else "")
+        bar = ProgressBar(self.verbose, title, None)
+        train(runs, schedule.most_rounds, bar, stopping, self._watched, callbacks, self._checkpoint)
+        model = runs[0].model()
         self._model_so_far = lambda: model  # which lets go of the folds' rows
 
-        n_rounds, n_run = stopping.chosen_rounds(), len(stopping.curve)
-        if n_rounds == 1 and stopping.curve[-1] > stopping.curve[0]:
-            warnings.warn(
-                "The model learned next to nothing: more trees only raised the loss on held-out rows. The features may "
-                "not predict the target, or the rows may be too few or out of step with y.",
-                stacklevel=4,
-            )
-        losses = mean_over_folds([fold.record.losses[:n_run] for fold in folds])
-        curves = setup.history(losses, {"held_out": HELD_OUT})
+        n_rounds, records = stopping.chosen_rounds(), [run.record for run in runs]
+        losses = mean_over_folds([record.losses[: len(stopping.curve)] for record in records])
+        curves = setup.history(losses, {"held_out": HELD_OUT}) if self.is_piloted else {}
         if setup.plan.pacing is not None:
-            curves[_PACES] = np.mean([np.asarray(fold.record.paces)[:n_run] for fold in folds], axis=0)
-        if (pinned := pinned_fields(folds, n_rounds)) is not None:
+            curves[PACES] = np.mean([np.asarray(record.paces)[: len(stopping.curve)] for record in records], axis=0)
+        if (pinned := pinned_fields(runs, n_rounds)) is not None:
             curves[_PINNED] = pinned
-        return Choice(n_rounds, curves)
+        is_futile = n_rounds == 1 and stopping.curve[-1] > stopping.curve[0]
+        return Trial(Choice(n_rounds, curves, stopping.best, is_futile, {}), runs)
 
-    def _random_folds(self) -> list[Fold]:
-        return [Fold(~mask, mask) for mask in held_out_rows(self.data.on_host(), int(self.setup.plan.seed))]
+    def warn_if_futile(self, choice: Choice) -> None:
+        if choice.is_futile and self.is_piloted:
+            warn(
+                "The model learned next to nothing: more trees only raised the loss on held-out rows. The features may "
+                "not predict the target, or the rows may be too few or out of step with y."
+            )
 
-    def _change_rate(self, factor: float, pacing: Pacing | None) -> None:
-        rate = np.asarray(self.setup.plan.rate)
-        self.setup = self.setup.with_plan(rate=(rate * factor).astype(rate.dtype), pacing=pacing)
+    def stopped(self, trial: Trial) -> tuple[Model, Run]:
+        """The best round's model, of a run that an evaluation set stopped."""
+        return trial.runs[0].model(trial.choice.n_rounds, trial.choice.curves.get(_PINNED)), trial.runs[0]
 
-    def _repeated(self, pilot: Choice) -> Choice:
-        """Take the pilot's own steps. In more rounds, a network would be trained for longer than was tested."""
+    def finish(self, origin: Origin, pilot: Choice) -> tuple[Model, Run]:
+        """Boost on all the training rows, as far as the `pilot` says."""
         curves = dict(pilot.curves)
-        if _PACES in curves:
-            paces = curves.pop(_PACES)[: pilot.n_rounds]
-            self._change_rate(paces.mean(), Pacing.listed(paces / paces.mean(), self.origin.first_round, steered=False))
-        return Choice(pilot.n_rounds, curves)
+        origin = origin._replace(setup=origin.setup.with_plan(pinned=curves.pop(_PINNED, None)))
+        setup, n_rounds, curves = final_plan(origin, self.schedule, pilot.n_rounds, curves)
+        model, run = self._boost(origin._replace(setup=setup), n_rounds)
+        return _with_curves(model, curves, origin.earlier), run
 
-    def _slowed(self, pilot: Choice) -> Choice:
-        """Go about as far as the pilot did, in smaller steps. Its paces and curves are stretched to match."""
-        steps, curves = defaults.final_steps(pilot.n_rounds), dict(pilot.curves)
-        # How many of the pilot's rounds went as far as the final ones have, after each of those.
-        reached = np.interp(
-            steps.cumsum(), [0, *defaults.PILOT_PACES.cumsum()], np.arange(len(defaults.PILOT_PACES) + 1)
-        )
-        paces = np.outer(steps / steps.mean(), np.ones(self.setup.n_outputs))
-        if _PACES in curves:
-            slowed = curves.pop(_PACES)
-            slowed = slowed / defaults.PILOT_PACES[: len(slowed), None]
-            paces *= slowed[np.clip(np.ceil(reached - 1e-9).astype(int) - 1, 0, len(slowed) - 1)]
-        self._change_rate(steps.mean(), Pacing.listed(paces, self.origin.first_round, steered=False))
-        return Choice(
-            len(steps), {k: np.interp(reached - 1, np.arange(len(c)), c, right=np.nan) for k, c in curves.items()}
-        )
-
-    def _boost(self, choice: Choice, patience: int | None, checkpoint: Checkpoint | None) -> Model:
-        """Boost on all the training rows. With a `patience`, stop on the last evaluation set."""
-        last_name, last_part = [*self.setup.parts.items()][-1]
-        stopping = None if patience is None else self.schedule.stopping(patience)
-        setup = self.setup.validated_on(last_part if stopping else None)
-        run = Run(self.origin._replace(setup=setup), self._likely_rounds)
-        self._model_so_far = run.model
-        bar = ProgressBar(self.verbose, "boosting", None if stopping else choice.n_rounds)
-        train([run], choice.n_rounds, bar, stopping, last_name, self.callbacks, checkpoint)
-        if stopping is None:
-            model = run.model(None, self.setup.plan.pinned)
-        else:
-            model = run.model(stopping.chosen_rounds(), pinned_fields([run], stopping.chosen_rounds()))
-        _warn_if_idle(model, run)
-        return self._with_curves(model, choice.curves)
-
-    def _with_curves(self, model: Model, curves: dict[str, np.ndarray]) -> Model:
-        """The model with these curves of the new rounds in its history."""
-        first, history = self.earlier.n_rounds if self.earlier else 0, dict(model.history)
-        for name, curve in curves.items():
-            history[name] = np.full(model.n_rounds, np.nan)
-            history[name][:first] = self.earlier.history.get(name, np.nan) if self.earlier else np.nan
-            shown = curve[: model.n_rounds - first]
-            history[name][first : first + len(shown)] = shown
-        return model.replace(history=history)
+    def _boost(self, origin: Origin, n_rounds: int) -> tuple[Model, Run]:
+        run = Run(origin, self._likely_rounds)
+        self._model_so_far, bar = run.model, ProgressBar(self.verbose, "boosting", n_rounds)
+        train([run], n_rounds, bar, None, self._watched, self.callbacks, self._checkpoint)
+        return run.model(None, origin.setup.plan.pinned), run
 
     def _identity(self) -> dict[str, str]:
-        earlier = self.earlier and (self.earlier.trees, self.earlier.values, self.earlier.start)
-        return fingerprint.of_setup(self.setup, self.schedule, earlier, self.folds)
+        earlier = self.origin.earlier
+        trees = earlier and (earlier.trees, earlier.values, earlier.start)
+        automatic = [name for name, value in vars(self.config).items() if defaults.is_auto(value)]
+        return fingerprint.of_setup(self.origin.setup, self.schedule, trees, self.folds, automatic)
 
-    def _check_processes_agree(self) -> None:
-        if self.data.processes.size > 1:
-            self.data.processes.agree(self._identity() | {"use of a checkpoint": self.checkpoint_path is None})
 
-    def _open_checkpoint(self) -> Checkpoint | None:
-        if self.checkpoint_path is None:
-            return None
-        return Checkpoint(self.checkpoint_path, fingerprint.of_data(self.data) | self._identity(), self.data.processes)
+def _with_curves(model: Model, curves: dict[str, np.ndarray], earlier: Model | None) -> Model:
+    """The model with these curves of the new rounds in its history."""
+    first, history = earlier.n_rounds if earlier else 0, dict(model.history)
+    for name, curve in curves.items():
+        history[name] = np.full(model.n_rounds, np.nan)
+        history[name][:first] = earlier.history.get(name, np.nan) if earlier else np.nan
+        shown = curve[: model.n_rounds - first]
+        history[name][first : first + len(shown)] = shown
+    return model.replace(history=history)
 
 
 def _warn_if_idle(model: Model, run: Run) -> None:
     splits = model.trees.children[..., 0, 0] != model.trees.children[..., 0, 1]
     if model.n_rounds and not (splits.any() and model.values.any()):
         cause = why_nothing_was_learned(run.problem, run.carry, run.data)
-        warnings.warn(f"The model learned nothing and predicts a constant: {cause}.", stacklevel=5)
+        warn(f"The model learned nothing and predicts a constant: {cause}.")

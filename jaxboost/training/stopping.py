@@ -40,6 +40,11 @@ class EarlyStopping:
         self._values, self._losses = _Descent(), _Descent()
 
     @property
+    def best(self) -> float:
+        """The least value in `curve`."""
+        return self._best[0]
+
+    @property
     def earliest_stop(self) -> int:
         """The number of rounds at which it will stop, unless there is an improvement before."""
         return self._last_real_gain + self.patience

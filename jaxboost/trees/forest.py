@@ -156,11 +156,21 @@ class Forest:
             raise ValueError(f"start must be inside the loss's domain, from {domain[0]} to {domain[1]}, not {score}.")
         return self.replace(start=out_of_domain(domain, score))
 
-    def rounds(self, chosen: slice) -> "Forest":
+    def rounds(self, chosen: slice | np.ndarray) -> "Forest":
         """Some of the rounds, with the same start and domain."""
         by_round = self.trees, self.values, self.directions, self.weight
         trees, values, directions, weight = jax.tree.map(lambda a: on_host_if_concrete(a)[chosen], by_round)
         return self.replace(trees=trees, values=values, directions=directions, weight=weight)
+
+    def scaled(self, factor: float) -> "Forest":
+        """With every leaf's value, and every split's gain, multiplied by `factor`."""
+        gain, values = (each * each.dtype.type(factor) for each in (self.trees.gain, self.values))
+        return self.replace(trees=self.trees._replace(gain=gain), values=values)
+
+    def with_columns_moved(self, first: int, distance: int) -> "Forest":
+        """With the splits on columns from `first` on now that much further along."""
+        column = self.trees.column
+        return self.replace(trees=self.trees._replace(column=column + np.int32(distance) * (column >= first)))
 
     def expanded(self) -> "Forest":
         """The same scores without `directions`: each tree becomes a round of its own, whose leaves hold K values."""
