@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 
 #include "export.h"
 
@@ -51,7 +52,36 @@ void BinEntries(const char* values, int64_t count, const int32_t* columns, const
   }
 }
 
+// A radix sort of floats, by their `Bits`, in which every NaN comes last.
+template <class Bits>
+void Sort(Bits* values, int64_t count, Bits* spare) {
+  constexpr int kWidth = 8 * sizeof(Bits), kDigit = 11, kPasses = (kWidth + kDigit - 1) / kDigit;
+  constexpr Bits kSign = Bits{1} << (kWidth - 1), kMask = (1 << kDigit) - 1;
+  constexpr Bits kInfinity = kSign - (Bits{1} << (kWidth == 32 ? 23 : 52));
+  uint32_t places[kPasses][1 << kDigit] = {};
+  for (int64_t i = 0; i < count; ++i) {
+    const Bits bits = values[i], key = (bits & ~kSign) > kInfinity ? ~Bits{0} : bits ^ (-(bits >> (kWidth - 1)) | kSign);
+    for (int pass = 0; pass < kPasses; ++pass) ++places[pass][key >> kDigit * pass & kMask];
+    values[i] = key;
+  }
+  Bits *from = values, *to = spare;
+  for (int pass = 0; pass < kPasses; ++pass) {
+    uint32_t* const place = places[pass];
+    if (place[from[0] >> kDigit * pass & kMask] == count) continue;  // all have this digit, as whole numbers' last are
+    std::exclusive_scan(place, place + (1 << kDigit), place, 0u);
+    for (int64_t i = 0; i < count; ++i) to[place[from[i] >> kDigit * pass & kMask]++] = from[i];
+    std::swap(from, to);
+  }
+  for (int64_t i = 0; i < count; ++i) values[i] = from[i] ^ (((from[i] >> (kWidth - 1)) - 1) | kSign);
+}
+
 }  // namespace
+
+// `spare` has room for as many, of which there is at least one.
+JB_EXPORT void jaxboost_sort(void* values, int64_t item_size, int64_t count, void* spare) {
+  if (item_size == 4) Sort(static_cast<uint32_t*>(values), count, static_cast<uint32_t*>(spare));
+  else Sort(static_cast<uint64_t*>(values), count, static_cast<uint64_t*>(spare));
+}
 
 // Writes each value's bin XOR its column's usual one. Column c has the edges from starts[c] to starts[c + 1].
 JB_EXPORT void jaxboost_bin_entries(const char* values, int64_t item_size, int64_t count, const int32_t* columns,

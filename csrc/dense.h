@@ -24,6 +24,7 @@ class DenseSearch {
     }
     scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
     if (columns_.empty()) return;
+    most_rows_merged_ = MostRowsMerged();
     least_rows_subtracted_ = LeastRowsSubtracted();
     ChooseTable();
   }
@@ -60,6 +61,14 @@ class DenseSearch {
     return std::clamp(saved / std::max(for_each_row, 1e-3), 0.0, 1e9);
   }
 
+  // Merging costs a little for each row, and saves a little for each cut that is not tried.
+  int64_t MostRowsMerged() const {
+    constexpr int64_t kRowsForACut = 4;
+    int64_t n_cuts = 0;
+    for (int column : columns_) n_cuts += tree_.problem.IsCategorical(column) ? 0 : tree_.sampler.CutsNotTried(column);
+    return kRowsForACut * n_cuts / columns_.size();
+  }
+
   // Counts each leaf's sampled columns from its own rows, and keeps nothing.
   void EvaluateAlone(const std::vector<int>& leaves) {
     const int64_t n_columns = columns_.size(), n_threads = tree_.team.size();
@@ -68,24 +77,60 @@ class DenseSearch {
     for (int leaf : leaves) cost += (CountingCost(leaf, n_columns) + scan_cost_) * tree_.sampler.node_share();
     std::vector<Split<S>> found(leaves.size() * n_ranges);
     tree_.team.For(found.size(), cost, [&](int64_t t) {
-      const int index = leaves[t / n_ranges], range = t % n_ranges;
-      const int begin = range * n_columns / n_ranges, end = (range + 1) * n_columns / n_ranges;
-      const Leaf<S>& leaf = tree_.leaves[index];
-      Cumulative* const sums = Histogram(index) + begin;
-      SplitFinder<S> finder = tree_.Finder(leaf);
-      for (int i = begin; i < end;) {
-        int32_t columns[kStrip], places[kStrip], widths[kStrip];
-        int size = 0;
-        for (; i < end && size < kStrip; ++i) {
-          columns[size] = columns_[i], places[size] = places_[i], widths[size] = widths_[i];
-          size += tree_.sampler.IsOpen(leaf, columns_[i]);
-        }
-        if (size > 0) Count(index, places, widths, size, 0, tree_.partition.n_blocks(), sums);
-        for (int k = 0; k < size; ++k) tree_.Try(finder, leaf, columns[k], sums[k]);
-      }
-      found[t] = finder.best;
+      const int range = t % n_ranges;
+      found[t] = SearchAlone(leaves[t / n_ranges], range * n_columns / n_ranges, (range + 1) * n_columns / n_ranges);
     });
     for (size_t t = 0; t < found.size(); ++t) tree_.leaves[leaves[t / n_ranges]].Offer(found[t]);
+  }
+
+  Split<S> SearchAlone(int index, int begin, int end) {
+    const Leaf<S>& leaf = tree_.leaves[index];
+    const Problem& problem = tree_.problem;
+    Cumulative* const sums = Histogram(index) + begin;
+    SplitFinder<S> finder = tree_.Finder(leaf);
+    const bool merges = RowCount(index) <= most_rows_merged_;
+    struct { int column, place, cut; } best_merged = {-1, 0, 0};
+    for (int i = begin; i < end;) {
+      int32_t columns[kStrip], places[kStrip], widths[kStrip];
+      Merging mergings[kStrip];
+      int size = 0;
+      for (; i < end && size < kStrip; ++i) {
+        columns[size] = columns_[i], places[size] = places_[i], widths[size] = widths_[i];
+        size += tree_.sampler.IsOpen(leaf, columns_[i]);
+      }
+      for (int k = 0; k < size && merges; ++k) {
+        if (problem.IsCategorical(columns[k])) continue;
+        mergings[k] = Merging(tree_.sampler.Cuts(leaf, columns[k]));
+        widths[k] = mergings[k](problem.BinCount(columns[k]) - 1) / 8 * 8 + 8;
+      }
+      if (size > 0) Count(index, places, widths, merges ? mergings : nullptr, size, 0, tree_.partition.n_blocks(), sums);
+      for (int k = 0; k < size; ++k) {
+        if (mergings[k].shift == 0) {
+          tree_.Try(finder, leaf, columns[k], sums[k]);
+          continue;
+        }
+        const int cut = finder.TryNumeric(columns[k], sums[k], widths[k], tree_.in.Direction(columns[k]), CutGrid{});
+        if (cut >= 0) best_merged = {columns[k], places[k], mergings[k].LastBinOf(cut)};
+      }
+    }
+    if (finder.best.column >= 0 && finder.best.column == best_merged.column) {
+      const int cut = best_merged.cut, last_empty = cut ? NextBin(index, best_merged.place, cut) - 1 : 0;
+      finder.best.SendFirst((cut + last_empty) / 2 + 1, finder.best.GoesLeft(0));  // as `BinsOnLeft` would have it
+    }
+    return finder.best;
+  }
+
+  // The first bin after `cut` that one of a leaf's counted rows is in.
+  int NextBin(int leaf, int place, int cut) const {
+    Partition& partition = tree_.partition;
+    uint32_t gap = kBins;
+    for (int64_t block = 0; block < partition.n_blocks(); ++block) {
+      const Partition::Run run = partition.run(leaf, block, Partition::kCounted);
+      const uint8_t* const bins = bins_ + partition.first_row(block) * row_width_ + place;
+      const uint16_t* const rows = partition.rows(block, run);
+      for (int i = 0; i < run.size; ++i) gap = std::min<uint32_t>(gap, bins[rows[i] * row_width_] - cut - 1);
+    }
+    return cut + 1 + gap;
   }
 
   // One pair on one strip of columns. A large job is counted in parts.
@@ -142,7 +187,7 @@ class DenseSearch {
     tree_.team.For(parts.size(), cost, [&](int64_t t) {
       Job& job = *parts[t].first;
       const int part = parts[t].second;
-      Count(job.pair.counted, &places_[job.begin], &widths_[job.begin], job.end - job.begin, part * n_blocks / job.n_parts,
+      Count(job.pair.counted, &places_[job.begin], &widths_[job.begin], nullptr, job.end - job.begin, part * n_blocks / job.n_parts,
             (part + 1) * n_blocks / job.n_parts, SumsOf(job, part));
       if (job.n_parts <= kMostPartsForOne && --job.unfinished == 0) job.best = Finish(job, job.begin, job.end);
     });
@@ -200,10 +245,10 @@ class DenseSearch {
   int64_t CountingCost(int leaf, int width) const { return RowCount(leaf) * (width + 4) / 2; }
 
   // The running sums of one leaf's rows in some blocks, on the `size` columns at `places`.
-  void Count(int leaf, const int32_t* places, const int32_t* widths, int size, int64_t first_block, int64_t end_block,
-             Cumulative* out) {
+  void Count(int leaf, const int32_t* places, const int32_t* widths, const Merging* mergings, int size,
+             int64_t first_block, int64_t end_block, Cumulative* out) {
     Partition& partition = tree_.partition;
-    Counter<S> counter(places, widths, size, out);
+    Counter<S> counter(places, widths, mergings, size, out);
     for (int64_t block = first_block; block < end_block; ++block) {
       const Partition::Run run = partition.run(leaf, block, Partition::kCounted);
       const int64_t first = partition.first_row(block);
@@ -225,7 +270,7 @@ class DenseSearch {
   Sapling<S>& tree_;
   std::vector<int32_t> columns_, places_, widths_;  // places: in `bins_`
   const uint8_t* bins_;                             // the row-major table that histograms are counted from
-  int64_t row_width_, scan_cost_, least_rows_subtracted_;
+  int64_t row_width_, scan_cost_, least_rows_subtracted_, most_rows_merged_;
 };
 
 }  // namespace jaxboost

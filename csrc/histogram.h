@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "gain.h"
 #include "simd.h"
 
 namespace jaxboost {
@@ -82,6 +83,18 @@ struct alignas(64) Cumulative {
   }
 };
 
+// Merges the bins between the cuts that a node will try, which leaves fewer to clear, sum and scan. Bin 0 stays apart.
+struct Merging {
+  uint32_t shift = 0, lift = 0;
+
+  Merging() = default;
+  explicit Merging(CutGrid cuts)
+      : shift(__builtin_ctz(cuts.spacing)), lift(cuts.spacing - 1 + (cuts.offset & (cuts.spacing - 1))) {}
+
+  uint32_t operator()(uint32_t bin) const { return (bin + lift) >> shift & -uint32_t{bin != 0}; }
+  int LastBinOf(int merged) const { return merged ? ((merged + 1) << shift) - 1 - lift : 0; }
+};
+
 // Counts rows into the running sums of up to kStrip columns.
 template <int S>
 class Counter {
@@ -90,9 +103,9 @@ class Counter {
   static constexpr int64_t kStride = kBins + 64 / sizeof(Cell);
 
  public:
-  // `columns` are in rising order, and each of `n_bins` is a multiple of 8.
-  Counter(const int32_t* columns, const int32_t* n_bins, int width, Cumulative<S>* out)
-      : columns_(columns), n_bins_(n_bins), width_(width), out_(out) {
+  // `columns` are in rising order, and each of `n_bins` is a multiple of 8. `mergings` may be null.
+  Counter(const int32_t* columns, const int32_t* n_bins, const Merging* mergings, int width, Cumulative<S>* out)
+      : columns_(columns), n_bins_(n_bins), mergings_(mergings), width_(width), out_(out) {
     Clear();
   }
 
@@ -106,7 +119,7 @@ class Counter {
     }
     while (n_rows > 0) {
       const Batch batch = {bins, n_columns, cells, rows, n_rows};
-      const int64_t done = dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
+      const int64_t done = mergings_ ? AddSomeMerged(batch) : dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
       if (done == n_rows) return;
       Flush();
       Clear();
@@ -187,9 +200,34 @@ class Counter {
     });
   }
 
+  int64_t AddSomeMerged(const Batch& batch) {
+    return Vectorized([&]() -> int64_t {
+      const int64_t width = width_, n_columns = batch.n_columns;
+      Merging mergings[kStrip];
+      int32_t places[kStrip];
+      std::copy_n(mergings_, width, mergings);
+      std::copy_n(columns_, width, places);
+      auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
+      uint64_t load = load_;
+      for (const uint16_t *at = batch.rows, *end = at + batch.n_rows; at < end; ++at) {
+        const uint8_t *ahead = batch.bins + at[kAhead] * n_columns, *row = batch.bins + *at * n_columns;
+        Prefetch(ahead + places[0]);
+        Prefetch(ahead + places[width - 1]);
+        Prefetch(batch.cells + at[kAhead]);
+        const Cell cell = batch.cells[*at];
+        if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) return at - batch.rows;
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < width; ++j) sums[j][mergings[j](row[places[j]])] += cell;
+      }
+      load_ = load;
+      return batch.n_rows;
+    });
+  }
+
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
   const int32_t *columns_, *n_bins_;
+  const Merging* const mergings_;
   const int width_;
   Cumulative<S>* const out_;
   uint64_t load_;

@@ -72,6 +72,10 @@ class Sampler {
     return (leaf.last_hash == ~0u || Hash(Hash(leaf.seed, 0), column) <= leaf.last_hash) && IsPermitted(leaf, column);
   }
 
+  int CutsNotTried(int column) const {
+    return problem_.BinCount(column) - problem_.BinCount(column) / CutSpacing(problem_.n_bins[column], max_cuts_);
+  }
+
   template <int S>
   CutGrid Cuts(const Leaf<S>& leaf, int column) const {
     return {CutSpacing(problem_.n_bins[column], max_cuts_), Hash(~leaf.seed, column)};

@@ -17,6 +17,11 @@ struct Split {
 
   bool GoesLeft(int bin) const { return left_bins[bin / 8] >> (bin % 8) & 1; }
   void Send(int bin, bool to_left) { left_bins[bin / 8] = (left_bins[bin / 8] & ~(1 << bin % 8)) | to_left << bin % 8; }
+
+  void SendFirst(int n_left, bool missing_left) {
+    for (int i = 0; i < kBins / 8; ++i) left_bins[i] = (1 << std::clamp(n_left - 8 * i, 0, 8)) - 1;
+    Send(0, missing_left);
+  }
 };
 
 template <int S>
@@ -33,17 +38,18 @@ class SplitFinder {
 
   float Value(float g, float weight) const { return node_.Value(g, weight); }
 
-  void TryNumeric(int column, const Cumulative& sums, int n_bins, int direction, CutGrid cuts) {
+  // Returns the cut if it is the best so far, and else -1.
+  int TryNumeric(int column, const Cumulative& sums, int n_bins, int direction, CutGrid cuts) {
     const int32_t* count = sums.plane[N];
+    int chosen = -1;
     for (int missing_left = 1; missing_left >= (count[0] == 0); --missing_left) {
       Sums without = {};
       for (int p = 0; p < Sums::kPlanes && !missing_left; ++p) without.of[p] = sums.plane[p][0];
-      int cut = Scan(sums, without, n_bins, direction, cuts, 0, column);
+      const int cut = Scan(sums, without, n_bins, direction, cuts, 0, column);
       if (cut < 0) continue;
-      const int n_left = BinsOnLeft(count, cut, n_bins);
-      for (int i = 0; i < kBins / 8; ++i) best.left_bins[i] = (1 << std::clamp(n_left - 8 * i, 0, 8)) - 1;
-      best.Send(0, count[0] ? missing_left : LeftIsLarger());
+      best.SendFirst(BinsOnLeft(count, chosen = cut, n_bins), count[0] ? missing_left : LeftIsLarger());
     }
+    return chosen;
   }
 
   void TryCategorical(int column, const Cumulative& sums, int64_t n_bins) {

@@ -22,6 +22,7 @@ _MOST_STRETCH = 5
 _NORMAL_CONCENTRATION = 1.5  # about that of squared error on Normal noise
 _EXTRA_ROUNDS = 1.15  # smaller steps, and the rows that were held out, both support a longer path
 _SHORT_PILOT = 200  # rounds
+_ROWS_TO_AUDITION = 5000  # fewer need many folds, and even those tell styles apart poorly
 
 Style = Callable[[GrowSettings], dict[str, float]]  # from the usual settings for trees, some others
 
@@ -100,8 +101,10 @@ def small(usual: GrowSettings) -> dict[str, float]:
 AUDITIONED = keen_on_categories, large_and_random  # by the pilot, in turn
 
 
-def is_promising(style: Style, pilot_rounds: int, binner: Binner) -> bool:
+def is_promising(style: Style, pilot_rounds: int, n_rows: int, binner: Binner) -> bool:
     """Whether a style is worth its time. A long pilot shows fine structure, which random cuts would miss."""
+    if n_rows < _ROWS_TO_AUDITION:
+        return False
     if style is keen_on_categories:
         return bool((binner.n_bins[binner.categorical] > 3).any())
     return pilot_rounds <= _SHORT_PILOT

@@ -22,6 +22,7 @@ from jaxboost.data.columns import (
 )
 from jaxboost.data.levels import LegacyLevelFinder, LevelFinder
 from jaxboost.data.text import Texts
+from jaxboost.kernels import host
 
 LEVELS_PER_COLUMN = 255
 MAX_LEVELS = 64 * LEVELS_PER_COLUMN
@@ -167,7 +168,7 @@ def fit_feature(column: Column, rows: np.ndarray | slice, sample: np.ndarray | s
 
 def choose_edges(values: np.ndarray, max_bin: int) -> np.ndarray:
     """Edges midway between neighbouring values, that make bins of about equal counts."""
-    values = np.sort(values)
+    values = host.sorted_copy(values)
     if values.dtype.kind == "f":
         values = values[: np.searchsorted(values, np.nan)]
     # Each edge follows one of these rows. Even steps will do unless some value fills much of a bin.

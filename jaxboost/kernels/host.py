@@ -20,6 +20,8 @@ from jaxboost.kernels.native import library
 from jaxboost.kernels.sparse import Bins, SparseBins
 from jaxboost.kernels.threads import in_slices
 
+_LEAST_RADIX_SORTED = 2048
+
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An array that JAX's CPU backend can adopt without a copy."""
@@ -41,6 +43,16 @@ def edge_table(edges: Sequence[np.ndarray]) -> np.ndarray:
     for row, values in zip(table, edges, strict=True):
         row[: len(values)] = values
     return table
+
+
+def sorted_copy(values: np.ndarray) -> np.ndarray:
+    """`np.sort`, which on AMD's Zen 4 is five times slower than this and is most of a short fit's binning."""
+    native = library()
+    if native is None or values.dtype not in (np.float32, np.float64) or len(values) < _LEAST_RADIX_SORTED:
+        return np.sort(values)
+    values, spare = np.array(values), np.empty(len(values), values.dtype)
+    native.jaxboost_sort(values.ctypes.data, values.itemsize, len(values), spare.ctypes.data)
+    return values
 
 
 def bin_values(values: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:

@@ -4,10 +4,12 @@ import contextlib
 import time
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
-from jaxboost.boosting.setup import Setup
+from jaxboost.boosting.setup import Setup, precision_of
 from jaxboost.data.dataset import HELD_OUT
+from jaxboost.kernels.threads import thread_map
 from jaxboost.training.checkpoint import Checkpoint
 from jaxboost.training.host_metrics import host_scorers
 from jaxboost.training.monitor import Callback, Progress, ProgressBar, wants_stop
@@ -50,7 +52,7 @@ def train(
         while not finished():
             sure_to_run = n_rounds if stopping is None else min(n_rounds, stopping.earliest_stop)
             count, began = min(at_once, sure_to_run - lead.n_rounds), time.perf_counter()
-            history = follow([run.advance(count) for run in runs])
+            history = follow(_advanced(runs, count))
             at_once = 1 if one_at_a_time else _rounds_at_once(count, time.perf_counter() - began)
             latest = {name: float(values[-1]) for name, values in history.items()}
             with processes.together():
@@ -66,6 +68,19 @@ def train(
             if checkpoint is not None and (any(dues) or finished()):
                 checkpoint.save(runs)
             at_once = min(wishes)
+
+
+def _advanced(runs: Sequence[Run], count: int) -> list[Record]:
+    """A small tree keeps few cores busy, so runs that need no Python go on at once. Their first round compiles."""
+    lead, device = runs[0], jax.default_device.value
+    if len(runs) == 1 or not lead.is_one_cpu_program or not lead.n_rounds:
+        return [run.advance(count) for run in runs]
+
+    def advance(run: Run) -> Record:
+        with precision_of(run.data), jax.default_device(device):  # JAX's scopes do not reach another thread
+            return run.advance(count)
+
+    return thread_map(advance, runs)
 
 
 def _rounds_at_once(count: int, seconds: float) -> int:

@@ -21,7 +21,7 @@ from jaxboost.model.model import Model
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Parameters
 from jaxboost.parallel.placement import from_own_share, own_share
-from jaxboost.training.host_metrics import fill_host_metrics
+from jaxboost.training.host_metrics import fill_host_metrics, host_scorers
 from jaxboost.training.origin import Origin
 from jaxboost.trees.forest import Forest
 
@@ -102,9 +102,11 @@ class Run:
         self._from_host = host_can_drive(self.problem) and not inlining_pays(
             self.problem, likely_rounds, may_be_edited=not self.setup.has_ready_made_loss
         )
+        is_on_one_cpu = host_can_drive(self.problem) and not self._from_host
+        self.is_one_cpu_program = is_on_one_cpu and not host_scorers(self.problem)
         with explain_exhaustion("Training", self.problem):
             self.carry = origin.carry()
-            if host_can_drive(self.problem) and not self._from_host:
+            if is_on_one_cpu:
                 # The program overwrites these arrays, so none may be shared with the start or with another.
                 self.carry = jax.tree.map(lambda values: jax.device_put(np.array(values)), self.carry)
             self._start = jax.tree.map(np.array, origin.start)

@@ -98,14 +98,14 @@ class Stages:
 
     def _audition(self) -> Choice:
         """The pilot: try the usual trees, and each other style that might do better, on the same folds."""
-        checkpoint, styles, binner = self._checkpoint, [None, *defaults.AUDITIONED], self.origin.data.binner
+        checkpoint, styles, data = self._checkpoint, [None, *defaults.AUDITIONED], self.origin.data
         first, best = (0, None) if checkpoint is None else (checkpoint.stage, checkpoint.choice)
         folds = self.pilot_origins() if first < len(styles) else []
         for stage, style in list(enumerate(styles))[first:] if folds else []:
             changes: dict[str, float] = {}
             if best is not None and style is not None:
-                is_promising = self.schedule.free_rate and defaults.is_promising(style, best.n_rounds, binner)
-                if not is_promising or not (changes := self.changes_for([style])):
+                is_promising = defaults.is_promising(style, best.n_rounds, data.n_rows, data.binner)
+                if not (self.schedule.free_rate and is_promising and (changes := self.changes_for([style]))):
                     continue
                 changes |= best.changes
             if checkpoint is not None:

@@ -204,3 +204,12 @@ print(zlib.crc32(model.predict_raw(flags).tobytes()))
 """
     one, many = (subprocess.check_output([sys.executable, "-c", script, cores]) for cores in ("one", "all"))
     assert one == many
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_native_sort_agrees_with_numpy(dtype):
+    random = np.random.default_rng(0)
+    odd = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, np.finfo(dtype).tiny / 4, np.finfo(dtype).min])
+    for values in random.standard_cauchy(9000), random.integers(5, size=9000), random.choice(odd, 9000), np.ones(9000):
+        column = values.astype(dtype)[::2]
+        np.testing.assert_array_equal(host.sorted_copy(column), np.sort(column))

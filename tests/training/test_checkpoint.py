@@ -40,8 +40,8 @@ def test_a_fit_resumes_to_the_same_model_from_any_save(valid, saves, tmp_path):
     expected = cases.summary(fit_robust(valid=valid))
     cases.assert_same_model(cases.summary(fit_robust(valid=valid, checkpoint=path)), expected)
     all_saves, choosing = list(saves), sum(not final for final, *_ in saves)
-    assert (choosing > 2) == (valid is None) and len(all_saves) > choosing + 2
-    for index in {0, max(choosing - 1, 1), choosing, choosing + 1, len(all_saves) - 1}:
+    assert choosing > 2 and (len(all_saves) > choosing + 2) == (valid is None)
+    for index in {0, choosing - 1, choosing, choosing + 1, len(all_saves) - 1} & {*range(len(all_saves))}:
         path.write_bytes(all_saves[index][2])
         saves.clear()
         cases.assert_same_model(cases.summary(fit_robust(valid=valid, checkpoint=path)), expected)
@@ -180,3 +180,19 @@ def test_ctrl_c_hands_over_the_trees_so_far(valid, monkeypatch, tmp_path):
         np.testing.assert_array_equal(model.predict(X), expected.first_rounds(3).predict(X))
     resumed = fit_robust(valid=valid, checkpoint=tmp_path / "fit")
     cases.assert_same_model(cases.summary(resumed), cases.summary(expected))
+
+
+def test_a_fit_resumes_from_each_style_that_the_pilot_tries(saves, tmp_path):
+    random = np.random.default_rng(0)
+    X = random.integers(12, size=(5000, 3))
+    y = random.normal(size=(12, 12))[X[:, 0], X[:, 1]] + 3 * random.normal(size=5000)
+    expected = jb.fit(X, y, categorical_features=[0, 1], checkpoint=tmp_path / "fit")
+    firsts = [content for _, round, content in saves if round == 1]
+    assert len(firsts) == 4  # the usual trees, two other styles, and the final run
+    for content in firsts[1:]:
+        (tmp_path / "fit").write_bytes(content)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checkpoint.Checkpoint, "due", False)
+            resumed = jb.fit(X, y, categorical_features=[0, 1], checkpoint=tmp_path / "fit")
+        np.testing.assert_array_equal(resumed.predict(X), expected.predict(X))
+        assert resumed.settings == expected.settings

@@ -118,7 +118,9 @@ def test_it_can_be_continued(model, effort):
     continued = jb.fit(more_x, more_y + 1, init_model=model, **QUICK | {"effort": effort})
     np.testing.assert_allclose(continued.first_rounds(model.n_rounds).predict(NEW_X), model.predict(NEW_X))
     assert np.mean((continued.predict(NEW_X) - NEW_Y - 1) ** 2) < 1.3 * error(model)
-    assert continued.history["train"][-1] == pytest.approx(np.mean((continued.predict(more_x) - more_y - 1) ** 2) / 2, 1e-3)
+    assert continued.history["train"][-1] == pytest.approx(
+        np.mean((continued.predict(more_x) - more_y - 1) ** 2) / 2, 1e-3
+    )
 
 
 def test_constraints_hold():

@@ -74,10 +74,16 @@ def _has_a_pole_at_zero(land: Landscape, constant: Small, output: Small) -> Smal
     The gamma function has more poles beyond, among which a bisection is lost. The climb tells a pole from a gap that a
     limit would fill, as for the Box-Cox power.
     """
-    is_own, shares = xp.arange(len(constant)) == output, xp.asarray([1, 2.0**-6, 2.0**-12, 0], land.dtype)
-    totals = stacked(lambda k: land.total(land.at(xp.where(is_own, shares[k] * constant, constant)).values), 4)
-    first_rise, second_rise = totals[1] - totals[0], totals[2] - totals[1]
-    return ~xp.isfinite(totals[3]) & (first_rise > 0) & (second_rise > first_rise / 2) & xp.isfinite(second_rise)
+    is_own, shares = xp.arange(len(constant)) == output, xp.asarray([1, 2.0**-6, 2.0**-12], land.dtype)
+
+    def total(share: Small) -> Small:
+        return land.total(land.at(xp.where(is_own, share * constant, constant)).values)
+
+    def climbs(_: Small) -> Small:
+        first_rise, second_rise = xp.diff(stacked(lambda k: total(shares[k]), 3))
+        return (first_rise > 0) & (second_rise > first_rise / 2) & xp.isfinite(second_rise)
+
+    return when(~xp.isfinite(total(0)), climbs, np.False_)
 
 
 def find_edges(land: Landscape, here: Reading, constant: Small, reach: Small) -> tuple[Small, Small]:

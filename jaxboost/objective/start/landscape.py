@@ -9,7 +9,8 @@ from jax import Array
 from jaxboost.compiler.programs import Small, fetched, on_host, piece, xp
 from jaxboost.objective.seam import Objective, Reading
 
-SAMPLE_ROWS = 16384
+_SAMPLE_ROWS = 16384
+_SAMPLE_SCORES, _LEAST_SAMPLE_ROWS = 2**17, 4096  # each output takes passes of its own, and makes all passes dearer
 
 
 @piece
@@ -53,14 +54,18 @@ class Landscape(NamedTuple):
         return xp.minimum((golden * self.n_train.astype(np.float32)).astype(np.int32), self.n_train - 1)
 
     @property
+    def _sample_size(self) -> int:
+        return int(np.clip(_SAMPLE_SCORES // len(self.base), _LEAST_SAMPLE_ROWS, _SAMPLE_ROWS))
+
+    @property
     def can_be_sampled(self) -> bool:
-        return not self.objective.couples_rows and self.base.shape[1] > 2 * SAMPLE_ROWS
+        return not self.objective.couples_rows and self.base.shape[1] > 2 * self._sample_size
 
     def sampled(self) -> "Landscape":
-        """The same on `SAMPLE_ROWS` of the rows."""
-        rows, targets = xp.sort(self.spread_rows(SAMPLE_ROWS)), self.objective.targets
+        """The same on some of the rows."""
+        rows, targets = xp.sort(self.spread_rows(self._sample_size)), self.objective.targets
         y, weight = jax.tree.map(lambda values: values[rows], fetched((targets.y, targets.weight)))
         base, offset = jax.tree.map(lambda values: values[:, rows], fetched((self.base, targets.offset)))
         taken = targets._replace(y=y, weight=weight, offset=offset, members=()), base
         targets, base = jax.device_put(taken) if on_host() else taken
-        return Landscape(self.objective.replace(targets=targets), base, xp.asarray(SAMPLE_ROWS, np.int32))
+        return Landscape(self.objective.replace(targets=targets), base, xp.asarray(len(rows), np.int32))
