@@ -221,10 +221,27 @@ def read_series(series: Any) -> Column:
         return read_array(series.to_numpy())
     if series.implementation.is_pandas() and series.to_native().dtype.name == "category":
         return _read_pandas_categorical(series.to_native().array)
+    is_text = dtype in (nw.String, nw.Categorical, nw.Enum) and getattr(series.to_native(), "dtype", None) != object  # noqa: E721
+    if is_text and len(series) > _FEW_ROWS and series.null_count() < len(series):
+        return _read_text(series, declared=dtype != nw.String)
     values = series.to_list()
     for row in np.flatnonzero(series.is_null().to_numpy()):
         values[row] = None
     return _read_objects(values, declared=dtype in (nw.Categorical, nw.Enum))
+
+
+def _read_text(series: Any, *, declared: bool) -> Labels:
+    """The frame's own library numbers the values, several times faster than Python would."""
+    import narwhals as nw
+
+    if series.implementation.is_pandas():
+        codes, distinct = series.to_native().factorize()
+        return Labels(codes + 1, [None, *map(_plain, distinct.tolist())], declared)
+    present, codes = series.drop_nulls(), np.zeros(len(series), np.intp)
+    distinct = present.unique(maintain_order=True).to_list()
+    numbered = present.replace_strict(distinct, list(range(1, len(distinct) + 1)), return_dtype=nw.Int64)
+    codes[~series.is_null().to_numpy()] = numbered.to_numpy()
+    return Labels(codes, [None, *map(_plain, distinct)], declared)
 
 
 def _read_pandas_categorical(values: Any) -> Labels:

@@ -13,12 +13,18 @@ from jaxboost.data.levels import UNSEEN, LevelFinder, fold, with_whole_ends
 from jaxboost.kernels.interface import N_BINS
 
 _TIME_TYPES = [f"{kind}64[{unit}]" for kind in ("datetime", "timedelta") for unit in ("us", "ns")]
+_MOST_ARRAYS = 2000  # of edges; a member of a zip takes 50 microseconds to write or read, so more are packed in one
 
 
 def describe_binner(binner: Binner) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The entries of a model file's header, and its arrays, that hold `binner`."""
     features = [_describe(feature) | _flags(feature) for feature in binner.features]
     edges = {f"edges/{i}": f.edges for i, f in enumerate(binner.features) if not isinstance(f, CategoryFeature)}
+    if len(edges) > _MOST_ARRAYS:
+        floats = {name: values for name, values in edges.items() if values.dtype == np.float64}
+        counts = [len(floats.get(f"edges/{index}", ())) for index in range(len(features))]
+        edges = {name: values for name, values in edges.items() if name not in floats}
+        edges |= {"edges": np.concatenate([np.empty(0), *floats.values()]), "edge_counts": np.array(counts, np.uint8)}
     header = {"names": binner.names, "numbering": binner.numbering, "max_bin": binner.max_bin, "features": features}
     return header, edges
 
@@ -28,7 +34,12 @@ def restore_binner(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Bin
     entries = header["features"]
     if header["version"] == 1:
         entries = [entry | {"legacy": True} for entry in entries]
-    features = tuple(restore_feature(entry, arrays.get(f"edges/{index}")) for index, entry in enumerate(entries))
+    packed: list[Any] = [None] * len(entries)
+    if "edges" in arrays:
+        counts = arrays["edge_counts"]
+        _require(counts.shape == (len(entries),) and counts.sum() == len(arrays["edges"]), "the counts of edges")
+        packed = np.split(arrays["edges"], counts.cumsum(dtype=np.int64)[:-1])
+    features = tuple(restore_feature(entry, arrays.get(f"edges/{i}", packed[i])) for i, entry in enumerate(entries))
     _require(0 < len(features) <= limits.MAX_COLUMNS, "the number of features")
     names, numbering = (_restore_keys(keys, len(features)) for keys in (header["names"], header.get("numbering")))
     return Binner(features, names, int(header["max_bin"]), numbering)

@@ -147,3 +147,17 @@ def test_a_frame_made_from_an_array_is_matched_by_position():
     np.testing.assert_array_equal(model.bin(pd.DataFrame(X.to_numpy())), model.bin(X))
     with pytest.raises(ValueError, match=r"lacks columns .*\['a'\].* has \[' A'\]"):
         model.bin(X.rename(columns={"a": " A"}))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "polars categories", "arrow", "arrow categories"])
+def test_a_long_column_of_text_is_read_as_its_pieces_are(library):
+    words = np.array(["a", "b ", "", "NA", None, "7"], object)[np.random.default_rng(0).integers(6, size=5000)].tolist()
+    frame = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "arrow": pa.table}[library.split()[0]]({"word": words})
+    if library == "polars categories":
+        frame = frame.cast(pl.Categorical)
+    if library == "arrow categories":
+        frame = pa.table({"word": frame["word"].dictionary_encode()})
+    binner = jb.Dataset(frame, np.zeros(5000)).binner
+    assert set(binner.features[0].levels) == set(words)
+    pieces = [binner.transform(frame[first : first + 1000]) for first in range(0, 5000, 1000)]
+    np.testing.assert_array_equal(binner.transform(frame), np.concatenate(pieces))

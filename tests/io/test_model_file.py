@@ -189,3 +189,13 @@ def test_a_failed_save_leaves_the_old_file(model, path, monkeypatch):
 def test_a_model_with_no_rounds_is_saved(model, path):
     model.first_rounds(0).save(path)
     np.testing.assert_array_equal(jb.load(path).predict_raw(X), np.full(120, model.start[0]))
+
+
+def test_a_wide_model_s_edges_are_packed(tmp_path):
+    X = np.random.default_rng(0).integers(4, size=(40, 2100))
+    X[:, 1], X[:, 2] = X[:, 1] + 2**60, 0  # integer edges, and none
+    model = jb.fit(X, X[:, 0] + X[:, 1] % 4, categorical_features=[3], n_estimators=3)
+    model.save(tmp_path / "wide")
+    with np.load(tmp_path / "wide") as arrays:
+        assert [name for name in arrays if name.startswith("edge")] == ["edges/1", "edges", "edge_counts"]
+    assert jb.load(tmp_path / "wide").binner == model.binner
