@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid, softplus
 from jax.scipy.special import gammaln, ndtr
-from scipy import special
+from scipy import special, stats
 
 CASES = {}
 
@@ -518,3 +518,158 @@ def bare_negative_binomial(random, a, b, c):
         return -choose - size * jnp.log(size / (size + mean)) - y * jnp.log(mean / (size + mean))
 
     return loss, 1.0 * random.negative_binomial(size, size / (size + mean)), (mean, size)
+
+
+# Engineering, medicine and the earth
+
+
+@case
+def wind_turbine_power(random, a, b, c):
+    def power(raw, speed):
+        return raw[0] * sigmoid((speed - raw[1]) / 1.5)
+
+    rated, halfway, speed = 1500 + 2000 * a, 7 + 4 * b, 9 * random.weibull(2, len(a))
+    y = {"speed": speed, "kilowatts": np.asarray(power((rated, halfway), speed)) + random.normal(0, 80, len(a))}
+    return lambda raw, y: abs(power(raw, y["speed"]) - y["kilowatts"]), y, (rated, halfway)
+
+
+@case
+def diode_current(random, a, b, c):
+    saturation, volts = 1e-12 * 30**a, random.uniform(0.45, 0.65, len(a))
+    y = {"volts": volts, "amps": saturation * np.expm1(volts / 0.026) * random.lognormal(0, 0.2, len(a))}
+    return lambda raw, y: jnp.log(raw * jnp.expm1(y["volts"] / 0.026) / y["amps"]) ** 2, y, saturation
+
+
+@case
+def gutenberg_richter(random, a, b, c):
+    slope = 0.4 + 2 * a
+    magnitude = 2.5 + random.exponential(1 / (slope * np.log(10)))
+    return lambda raw, y: -jnp.log(raw * jnp.log(10) * 10 ** (-raw * (y - 2.5))), magnitude, slope
+
+
+@case
+def radiocarbon_age(random, a, b, c):
+    years = 500 + 25_000 * a * c
+
+    def loss(raw, y):
+        expected = 400 * 0.5 ** (raw / 5730) + 3
+        return expected - y * jnp.log(expected)
+
+    return loss, 1.0 * random.poisson(400 * 0.5 ** (years / 5730) + 3), years
+
+
+@case
+def magnetic_relaxation(random, a, b, c):
+    density, relaxation, echo = 600 + 900 * a, 40 + 120 * b, random.choice([10.0, 30, 60, 100, 160], len(a))
+    y = {"echo": echo, "signal": density * np.exp(-echo / relaxation) + random.normal(0, 25, len(a))}
+    return lambda raw, y: (raw[0] * jnp.exp(-y["echo"] / raw[1]) - y["signal"]) ** 2, y, (density, relaxation)
+
+
+@case
+def cure_fraction(random, a, b, c):
+    cured, rate = 0.05 + 0.85 * a, 0.2 + 1.5 * b
+    time = np.where(random.random(len(a)) < cured, np.inf, random.exponential(1 / rate))
+
+    def loss(raw, y):
+        cured, rate = sigmoid(raw[0]), jnp.exp(raw[1])
+        relapse, free = (1 - cured) * rate * jnp.exp(-rate * y), cured + (1 - cured) * jnp.exp(-rate * y)
+        return -jnp.log(jnp.where(y < 8, relapse, free))
+
+    return loss, time.clip(max=8), (special.logit(cured), np.log(rate))
+
+
+@case
+def rating_curve(random, a, b, c):
+    size, power, depth = 4 + 30 * a, 1.3 + 0.9 * b, random.uniform(0.3, 5, len(a))
+    y = {"depth": depth, "flow": size * depth**power * random.lognormal(0, 0.1, len(a))}
+    return lambda raw, y: abs(raw[0] * y["depth"] ** raw[1] / y["flow"] - 1), y, (size, power)
+
+
+@case
+def first_price_auction(random, a, b, c):
+    rival = 20 + 120 * a
+    y = {"value": np.full(len(a), 200.0), "rival": rival + random.logistic(0, 3, len(a))}
+    bids = np.linspace(0, 200, 401)[:, None]
+    best = bids[((200 - bids) * special.expit((bids - rival) / 3.6)).argmax(0), 0]
+    return lambda raw, y: -(y["value"] - raw) * sigmoid((raw - y["rival"]) / 2), y, best
+
+
+@case
+def loan_prepayment(random, a, b, c):
+    yearly, months = 0.02 + 0.5 * a * c, random.integers(1, 60, len(a))
+    y = {"months": 1.0 * months, "prepaid": coin(random, 1 - (1 - yearly) ** (months / 12))}
+    return lambda raw, y: log_loss(y["prepaid"], 1 - (1 - raw) ** (y["months"] / 12)), y, yearly
+
+
+@case
+def stopping_distance(random, a, b, c):
+    reaction, friction, speed = 0.6 + 1.4 * b, 0.25 + 0.6 * a, random.uniform(5, 35, len(a))
+
+    def metres(raw, speed):
+        return raw[0] * speed + speed**2 / (2 * 9.81 * raw[1])
+
+    y = {"speed": speed, "metres": metres((reaction, friction), speed) + random.normal(0, 3, len(a))}
+    return lambda raw, y: (metres(raw, y["speed"]) - y["metres"]) ** 2, y, (reaction, friction)
+
+
+@case
+def polarisation_angle(random, a, b, c):
+    degrees, analyser = 20 + 120 * a, random.uniform(0, 180, len(a))
+
+    def loss(raw, y):
+        expected = 2 + 50 * jnp.cos(jnp.deg2rad(raw - y["analyser"])) ** 2
+        return expected - y["photons"] * jnp.log(expected)
+
+    photons = random.poisson(2 + 50 * np.cos(np.deg2rad(degrees - analyser)) ** 2)
+    return loss, {"analyser": analyser, "photons": 1.0 * photons}, degrees
+
+
+@case
+def log_logistic_lifetimes(random, a, b, c):
+    hours, shape = 2000 * 20**a, 1.5 + 5 * b
+
+    def loss(raw, y):
+        z = (y / raw[0]) ** raw[1]
+        return -jnp.log(raw[1] / y * z / (1 + z) ** 2)
+
+    return loss, hours * np.exp(random.logistic(size=len(a)) / shape), (hours, shape)
+
+
+@case
+def intersection_over_union(random, a, b, c):
+    start, end = 100 + 300 * a, 250 + 300 * a + 200 * b
+
+    def loss(raw, y):
+        overlap = jnp.maximum(jnp.minimum(raw[1], y[1]) - jnp.maximum(raw[0], y[0]), 0)
+        return 1 - overlap / (jnp.maximum(raw[1], y[1]) - jnp.minimum(raw[0], y[0]))
+
+    return loss, np.stack([start, end], 1) + random.normal(0, 12, (len(a), 2)), (start, end)
+
+
+@case
+def growing_degree_days(random, a, b, c):
+    base, temperature = 2 + 12 * a, random.uniform(0, 25, (len(a), 10))
+
+    def degree_days(base, temperature):
+        return jnp.maximum(temperature - base, 0).sum(-1)
+
+    y = {
+        "days": temperature,
+        "growth": np.asarray(degree_days(base[:, None], temperature)) + random.normal(0, 6, len(a)),
+    }
+    return lambda raw, y: (degree_days(raw, y["days"]) - y["growth"]) ** 2, y, base
+
+
+@case
+def zero_truncated_poisson(random, a, b, c):
+    rate = 0.2 + 6 * a * c
+    count = stats.poisson.ppf(random.uniform(np.exp(-rate), 1), rate).clip(1)
+    return lambda raw, y: raw - y * jnp.log(raw) + jnp.log(1 - jnp.exp(-raw)), count, rate
+
+
+@case
+def instrumented_effect(random, a, b, c):
+    effect, nudge, confounder = -40 + 200 * a, random.normal(size=len(a)), random.normal(size=len(a))
+    dose = 0.8 * nudge + 0.5 * confounder
+    y = {"predicted": 0.8 * nudge, "outcome": 300 * b + effect * dose + 20 * confounder}
+    return lambda raw, y: (y["outcome"] - raw[0] - raw[1] * y["predicted"]) ** 2, y, (300 * b, effect)

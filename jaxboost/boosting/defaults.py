@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxboost.boosting.config import AUTO, Config, is_number
 from jaxboost.compiler.programs import Small, xp
-from jaxboost.data.binner import Binner
+from jaxboost.data.dataset import Dataset
 from jaxboost.kernels.interface import GrowSettings
 from jaxboost.objective.search import power_of_two
 
@@ -101,13 +101,17 @@ def small(usual: GrowSettings) -> dict[str, float]:
 AUDITIONED = keen_on_categories, large_and_random  # by the pilot, in turn
 
 
-def is_promising(style: Style, pilot_rounds: int, n_rows: int, binner: Binner) -> bool:
-    """Whether a style is worth its time. A long pilot shows fine structure, which random cuts would miss."""
-    if n_rows < _ROWS_TO_AUDITION:
+def is_promising(style: Style, pilot_rounds: int, n_outputs: int, data: Dataset) -> bool:
+    """Whether a style is worth its time.
+
+    Random trees have only been seen to win with several classes, and a long pilot shows detail that they would miss.
+    """
+    binner = data.binner
+    if data.n_rows < _ROWS_TO_AUDITION:
         return False
     if style is keen_on_categories:
         return bool((binner.n_bins[binner.categorical] > 3).any())
-    return pilot_rounds <= _SHORT_PILOT
+    return n_outputs > 2 and pilot_rounds <= _SHORT_PILOT
 
 
 def final_steps(pilot_rounds: int) -> np.ndarray:

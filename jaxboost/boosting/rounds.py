@@ -27,7 +27,7 @@ from jaxboost.objective.curvature import (
 )
 from jaxboost.objective.directions import along, refined
 from jaxboost.objective.kinds import BATCH
-from jaxboost.objective.learned import as_vector, improvement, lone_numbers, with_vector
+from jaxboost.objective.learned import as_vector, improvement, lone_numbers, shifted, with_vector
 from jaxboost.objective.seam import Objective, Reading
 from jaxboost.objective.search import ratio
 from jaxboost.objective.solvers.landing import Landing, Parts, land, land_safely, sum_by_part
@@ -67,8 +67,12 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
 
     geometry = _next_geometry(carry.geometry, leaves, grown.coupling, values, radius)
     after = carry._replace(reading=landing.reading, round=carry.round + 1, geometry=geometry, trend=trend)
-    after = _trained(problem, whole, _learned(problem, whole, after, rate))
-    after, losses, changes = _scored(problem, after, landing)
+    after, shift = _learned(problem, whole, after, rate)
+    if shift is not None:
+        directions = carry.geometry.directions
+        shift = shift if directions is None else xp.linalg.solve(directions, shift)
+        shrunk = shrunk + xp.where(leaves.count > 0, shift[:, None], 0)
+    after, losses, changes = _scored(problem, _trained(problem, whole, after), landing)
     healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
     shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
     return after, Report(trees, shrunk, directions, grown.leaf_weight, losses, changes, pace, healthy)
@@ -195,25 +199,39 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Small) -> tup
     return pace, when(pacing.steered, followed, trend)
 
 
-def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> Carry:
+def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> tuple[Carry, Small | None]:
     """The carry with the round's adapted parameters, and the learned ones moved toward their best values.
 
-    A scale that fits the training residuals is too small for new rows. So where some rows decide the stopping, the
-    reference fits each lone number to those rows. The final fit then keeps such a number where they put it.
+    Also returns any constant that the scores moved by with them.
     """
-    learned, plan, reference, scores = problem.hooks.learned, problem.plan, carry.reference, carry.reading.scores
+    learned, scores, centring = problem.hooks.learned, carry.reading.scores, carry.geometry.centring
     if not any(learned):
-        return carry._replace(parameters=whole.parameters)
-    vector = as_vector(fetched(whole.parameters), learned) + rate.mean() * improvement(whole, learned, scores)
-    reported = vector if plan.pinned is None else xp.where(xp.isnan(plan.pinned), vector, plan.pinned)
+        return carry._replace(parameters=whole.parameters), None
+    step, shift = rate.mean() * improvement(whole, learned, scores, centring=centring), None
+    if centring is not None:
+        shift = centring @ step
+        carry = carry._replace(reading=carry.reading._replace(scores=shifted(scores, shift)))
+    vector = as_vector(fetched(whole.parameters), learned) + step
+    reference = with_vector(carry.reference, learned, _reported_vector(problem, carry, vector))
+    return carry._replace(parameters=with_vector(whole.parameters, learned, vector), reference=reference), shift
+
+
+def _reported_vector(problem: Problem, carry: Carry, vector: Small) -> Small:
+    """The learned values that losses are reported under, given those that suit the training rows.
+
+    A scale that fits the training residuals is too small for new rows. So where some rows decide the stopping, each
+    lone number is fitted to those rows, and the final fit then keeps it where they put it. A number that the scores
+    move with means nothing apart from them, and stays as it is.
+    """
+    learned, plan, reference, centring = problem.hooks.learned, problem.plan, carry.reference, carry.geometry.centring
     lone = lone_numbers(reference, learned)
-    if plan.validation_part is not None and lone.any():
-        reported = xp.where(lone, as_vector(fetched(reference), learned), vector)
-        judge = carry.applied_to(problem.objective, with_vector(reference, learned, reported))
-        judge = problem.on_part(judge, plan.validation_part)
-        reported += improvement(judge, learned, scores, lone)
-    parameters = with_vector(whole.parameters, learned, vector)
-    return carry._replace(parameters=parameters, reference=with_vector(reference, learned, reported))
+    if plan.validation_part is None or not lone.any():
+        return vector if plan.pinned is None else xp.where(xp.isnan(plan.pinned), vector, plan.pinned)
+    is_free = lone if centring is None else lone & ~centring.any(0)
+    reported = xp.where(is_free, as_vector(fetched(reference), learned), vector)
+    judge = carry.applied_to(problem.objective, with_vector(reference, learned, reported))
+    step = improvement(problem.on_part(judge, plan.validation_part), learned, carry.reading.scores, movable=lone)
+    return reported + xp.where(is_free, step, 0)
 
 
 def _trained(problem: Problem, whole: Objective, carry: Carry) -> Carry:
@@ -255,9 +273,9 @@ def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:
 def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Small, Small]:
     """The mean loss and each metric on each part of the rows, and the loss's changes."""
     part, n_parts, kernels = problem.rows.part, problem.plan.n_parts, problem.objective.kernels
-    scores, totals, changes = landing.reading.scores, landing.totals, landing.changes
+    scores, totals, changes = carry.reading.scores, landing.totals, landing.changes
     if problem.loss_changes:
-        values = _reported(problem, carry.applied_to(problem.objective, carry.reference), landing.reading)
+        values = _reported(problem, carry.applied_to(problem.objective, carry.reference), carry.reading)
         totals, changes = fetched(_totals_and_changes(kernels, values, carry.reported, part, n_parts=n_parts))
         carry = carry._replace(reported=values)
     return carry, _with_metrics(problem, carry, scores, totals), changes / carry.sizes

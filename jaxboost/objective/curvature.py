@@ -36,6 +36,7 @@ class Geometry(NamedTuple):
     directions: Small | None
     mixing: Small | None  # (K, K) from `mixing_pattern`
     jumps: Small | None  # from `value_jumps`
+    centring: Small | None  # (K, learned numbers) how far the scores move with each
 
 
 class Site(NamedTuple):

@@ -104,7 +104,7 @@ class Stages:
         for stage, style in list(enumerate(styles))[first:] if folds else []:
             changes: dict[str, float] = {}
             if best is not None and style is not None:
-                is_promising = defaults.is_promising(style, best.n_rounds, data.n_rows, data.binner)
+                is_promising = defaults.is_promising(style, best.n_rounds, self.origin.setup.n_outputs, data)
                 if not (self.schedule.free_rate and is_promising and (changes := self.changes_for([style]))):
                     continue
                 changes |= best.changes

@@ -188,7 +188,7 @@ def test_a_fit_resumes_from_each_style_that_the_pilot_tries(saves, tmp_path):
     y = random.normal(size=(12, 12))[X[:, 0], X[:, 1]] + 3 * random.normal(size=5000)
     expected = jb.fit(X, y, categorical_features=[0, 1], checkpoint=tmp_path / "fit")
     firsts = [content for _, round, content in saves if round == 1]
-    assert len(firsts) == 4  # the usual trees, two other styles, and the final run
+    assert len(firsts) == 3  # the usual trees, one other style, and the final run
     for content in firsts[1:]:
         (tmp_path / "fit").write_bytes(content)
         with pytest.MonkeyPatch.context() as patch:

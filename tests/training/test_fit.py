@@ -144,3 +144,40 @@ def test_unasked_the_bar_shows_only_for_long_fits_that_someone_watches(
     fit(verbose=verbose)
     output = capsys.readouterr()
     assert ("boosting" in output.out) == shown and not output.err
+
+
+def test_an_evaluation_set_slows_an_output_that_overfits():
+    random = np.random.default_rng(0)
+    X = random.uniform(size=(1600, 5))
+    y = 10 * np.sin(3 * X[:, 0] * X[:, 1]) + 20 * (X[:, 2] - 0.5) ** 2 + 5 * X[:, 3] + 0.3 * random.normal(size=1600)
+
+    def normal(raw, y):
+        return (raw[0] - y) ** 2 * jnp.exp(-2 * raw[1]) / 2 + raw[1]
+
+    paced, unpaced = (
+        jb.fit(X[:800], y[:800], normal, n_outputs=2, eval_set=(X[800:], y[800:]), learning_rate=rate).history["valid"]
+        for rate in ("auto", 0.05)
+    )
+    assert paced[-1] < unpaced[-1] - 0.1
+
+
+def test_the_pilot_lowers_the_penalty_on_categories_only_if_they_tell_something():
+    random = np.random.default_rng(0)
+    X = random.integers(40, size=(6000, 3))
+    of_pairs, of_a_number = random.normal(size=(40, 40))[X[:, 0], X[:, 1]], np.sin(X[:, 2] / 4)
+    chosen = [
+        jb.fit(X, y + random.normal(size=6000), categorical_features=[0, 1]).settings["category_penalty"]
+        for y in (of_pairs, of_a_number)
+    ]
+    assert chosen == [0.25, 1]
+    assert jb.fit(X, of_pairs, categorical_features=[0, 1], category_penalty=2).settings["category_penalty"] == 2
+
+
+def test_the_pilot_may_take_random_cuts_for_classes_that_are_cleanly_apart():
+    def fitted(seed):
+        random = np.random.default_rng(seed)
+        cluster = random.integers(60, size=5000)
+        X = random.normal(size=(60, 12))[cluster] + 0.3 * random.normal(size=(5000, 12))
+        return jb.fit(X, cluster % 3, jb.losses.Softmax())
+
+    assert any(fitted(seed).settings["max_cuts"] == 1 for seed in range(8))

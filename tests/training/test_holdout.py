@@ -8,6 +8,7 @@ from scipy.special import expit
 
 import jaxboost as jb
 from jaxboost.boosting import defaults
+from jaxboost.boosting.pacing import Pacing
 from jaxboost.training.holdout import held_out_rows, inseparable_rows
 
 
@@ -100,7 +101,7 @@ def test_an_output_that_overfits_early_does_not_stop_the_others(monkeypatch):
     X, signal, random = table(500, 5)
     y = signal + random.normal(0, 0.1, 500)
     paced = error(jb.fit(X, y, loss, n_outputs=2).predict(X_NEW)[:, 0])
-    monkeypatch.setattr("jaxboost.boosting.pacing._SLOWEST", 1.0)
+    monkeypatch.setattr(Pacing, "steered_by", lambda part, *arguments: Pacing.listed(*arguments))
     assert paced < 0.95 * error(jb.fit(X, y, loss, n_outputs=2).predict(X_NEW)[:, 0])
 
 

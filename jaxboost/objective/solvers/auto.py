@@ -19,7 +19,8 @@ from jaxboost.objective.solvers.leaves import Leaves, Line
 # A loss that falls forever, ever more slowly, then cannot drive its output into saturation.
 _SHORT_BY = 0.25
 _HALFWAY = 0.5
-_OVERSHOOT = 2  # a first step a little past the likely minimum brackets it in one pass
+# A first step a little past the likely minimum brackets it in one pass. Of several outputs, one may saturate there.
+_OVERSHOOT = 2
 _LEAST_STEP = 1e-5  # times the first that was tried
 _ENDLESS = 2.0**40  # times the first step, or times 1 if a tie made that tiny: a leaf that walks so far has no minimum
 # Searches end unfinished once they hold less than a share of their tree's gain. Past `_FAR` typical steps they must
@@ -36,7 +37,8 @@ def _solve(leaves: Leaves) -> tuple[Small, Small]:
     fixed: Line = held_fixed(line)
     trusted = ~fixed.greatest(~leaves.trusted[:, None] & (fixed.direction != 0))
     within_reach = fixed.first_step(xp.where(leaves.trusted, geometry.radius, 2 * geometry.typical_step))
-    unsearched, first = trusted & (within_reach == 1), xp.where(trusted, _HALFWAY, _OVERSHOOT * within_reach)
+    first = xp.where(trusted, _HALFWAY, (_OVERSHOOT if len(direction) == 1 else 1) * within_reach)
+    unsearched = trusted & (within_reach == 1)
     steepness = xp.where(unsearched, 0, -fixed.slope_at_zero)
     typical_steps = fixed.greatest(abs(fixed.direction) / geometry.typical_step[:, None])
     endless = _ENDLESS * xp.maximum(first, ratio(xp.ones_like(first), fixed.greatest(abs(fixed.direction))))

@@ -11,6 +11,7 @@ from jaxboost.objective.learned import as_vector, improvement, with_vector
 from jaxboost.objective.newton import newton_direction
 from jaxboost.objective.seam import Parameters, Reading, rises
 from jaxboost.objective.search import close_search, finest_tolerance
+from jaxboost.objective.start.centring import centring
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey, survey
 
@@ -90,7 +91,10 @@ def _advance(land: Landscape, hooks: Hooks, position: Position, find_redundant: 
     parameters = position.parameters
     if any(hooks.learned):
         vector = as_vector(fetched(parameters), hooks.learned)
-        change = xp.where(moves, improvement(land.objective, hooks.learned, land.scores(constant)), 0)
+        shifts = centring(land, hooks.learned, constant, directions, found)
+        shifts = None if shifts is None else xp.where(position.held[:, None], 0, shifts)
+        change = xp.where(moves, improvement(land.objective, hooks.learned, land.scores(constant), centring=shifts), 0)
+        constant = constant if shifts is None else constant + shifts @ change
         parameters = with_vector(parameters, hooks.learned, vector + change)
         distance = xp.maximum(distance, (abs(change) / xp.maximum(abs(vector), 1)).max())
     changes = {"constant": constant, "parameters": parameters, "directions": directions, "redundant": redundant}

@@ -12,6 +12,7 @@ from jaxboost.objective.hooks import Hooks
 from jaxboost.objective.seam import Parameters, Reading, rises
 from jaxboost.objective.search import ratio
 from jaxboost.objective.start import revision
+from jaxboost.objective.start.centring import centring
 from jaxboost.objective.start.derivative import differentiable
 from jaxboost.objective.start.descent import Position, descend
 from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed, past_a_pole
@@ -23,6 +24,8 @@ from jaxboost.trees.domain import into_domain, no_edges, out_of_domain
 T = TypeVar("T")
 
 _MOST_DESCENTS = 5
+_ROWS_SEARCHED = 16384
+_ROWS_LOOKED_AT = 4096  # around a start that is given, where each of many outputs takes passes of its own
 _CLEARLY = 0.01  # of what a typical step of the strongest output is worth; less does not choose between descents
 _RUNAWAY = 2.0**100
 
@@ -105,7 +108,7 @@ def _lost_in_rounding(land: Landscape, here: Reading, position: Position) -> Sma
     return ~is_finite | (land.total(unexplained) > land.total(abs(expected) + leeway) / 4)
 
 
-def _geometry(land: Landscape, position: Position, free: Small | None) -> Geometry:
+def _geometry(land: Landscape, hooks: Hooks, position: Position, free: Small | None) -> Geometry:
     """Directions for the trees, which are the outputs' own unless those are coupled, and the distances along them."""
     found, directions, mixing = position.survey, position.directions, None
     if directions is not None:
@@ -118,7 +121,8 @@ def _geometry(land: Landscape, position: Position, free: Small | None) -> Geomet
         if on_host() and not mixing.any():
             directions = mixing = None
     jumps = value_jumps(land, position.constant, found.spread / 2)
-    return Geometry(found.spread / 2, found.spread, found.trusted, directions, mixing, jumps)
+    shifts = centring(land, hooks.learned, position.constant, directions, found)
+    return Geometry(found.spread / 2, found.spread, found.trusted, directions, mixing, jumps, shifts)
 
 
 def _first_position(land: Landscape, constant: Small, domain: Small, *, held: bool) -> Position:
@@ -225,7 +229,8 @@ def find_start(land: Landscape, hooks: Hooks, free: Small | None = None, earlier
     given = np.zeros(n_outputs, dtype) if continues else hooks.own_start(land.objective)
 
     whole, fixed_hooks, fixed_given = held_fixed((land, hooks, given))
-    sample = whole.sampled() if whole.can_be_sampled and hooks.adapt is None else whole
+    only_looks = given is not None and n_outputs > FEW_OUTPUTS
+    sample = whole.sampled(_ROWS_LOOKED_AT if only_looks else _ROWS_SEARCHED) if hooks.adapt is None else whole
     domain = earlier_domain if continues else no_edges(n_outputs).astype(dtype)
     if given is None:
         stage = _best_descent(sample, fixed_hooks, domain)
@@ -255,7 +260,7 @@ def find_start(land: Landscape, hooks: Hooks, free: Small | None = None, earlier
         parameters=parameters,
         domain=land.within(position.domain).objective.domain,
         jitter=jitter,
-        geometry=_geometry(there, position, held_fixed(free)),
+        geometry=_geometry(there, fixed_hooks, position, held_fixed(free)),
         concentration=_concentration(there, here),
         held=position.held,
         needs_precision=stage.overflows | _lost_in_rounding(there, here, position),

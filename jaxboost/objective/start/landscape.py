@@ -6,16 +6,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.programs import Small, fetched, on_host, piece, xp
+from jaxboost.compiler.programs import Small, fetched, on_host, xp
+from jaxboost.objective.learned import shifted
 from jaxboost.objective.seam import Objective, Reading
-
-_SAMPLE_ROWS = 16384
-_SAMPLE_SCORES, _LEAST_SAMPLE_ROWS = 2**17, 4096  # each output takes passes of its own, and makes all passes dearer
-
-
-@piece
-def _shifted(base: Array, constant: Array) -> Array:
-    return base + constant[:, None]
 
 
 class Landscape(NamedTuple):
@@ -38,7 +31,7 @@ class Landscape(NamedTuple):
         return self.replace(domain=None if on_host() and np.isinf(domain).all() else domain)
 
     def scores(self, constant: Small) -> Array:
-        return _shifted(self.base, constant)
+        return shifted(self.base, constant)
 
     def at(self, constant: Small) -> Reading:
         """One pass over the rows."""
@@ -53,19 +46,13 @@ class Landscape(NamedTuple):
         golden = (np.arange(count) * (np.sqrt(5) - 1) / 2 % 1).astype(np.float32)
         return xp.minimum((golden * self.n_train.astype(np.float32)).astype(np.int32), self.n_train - 1)
 
-    @property
-    def _sample_size(self) -> int:
-        return int(np.clip(_SAMPLE_SCORES // len(self.base), _LEAST_SAMPLE_ROWS, _SAMPLE_ROWS))
-
-    @property
-    def can_be_sampled(self) -> bool:
-        return not self.objective.couples_rows and self.base.shape[1] > 2 * self._sample_size
-
-    def sampled(self) -> "Landscape":
-        """The same on some of the rows."""
-        rows, targets = xp.sort(self.spread_rows(self._sample_size)), self.objective.targets
+    def sampled(self, n_rows: int) -> "Landscape":
+        """The same on `n_rows` of the rows; or itself, if it has few more or its loss couples them."""
+        if self.objective.couples_rows or self.base.shape[1] <= 2 * n_rows:
+            return self
+        rows, targets = xp.sort(self.spread_rows(n_rows)), self.objective.targets
         y, weight = jax.tree.map(lambda values: values[rows], fetched((targets.y, targets.weight)))
         base, offset = jax.tree.map(lambda values: values[:, rows], fetched((self.base, targets.offset)))
         taken = targets._replace(y=y, weight=weight, offset=offset, members=()), base
         targets, base = jax.device_put(taken) if on_host() else taken
-        return Landscape(self.objective.replace(targets=targets), base, xp.asarray(len(rows), np.int32))
+        return Landscape(self.objective.replace(targets=targets), base, xp.asarray(n_rows, np.int32))
