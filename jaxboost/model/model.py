@@ -188,7 +188,8 @@ def joined(models: Sequence[Model]) -> Model:
         name: np.concatenate([model.history.get(name, np.full(model.n_rounds, np.nan)) for model in models])
         for name in last.history
     }
-    forests, added = [], []
+    forests: list[Forest] = []
+    added: list[AddedColumns] = []
     for model in models:
         if model.added is None:
             forests.append(model.forest)

@@ -293,6 +293,6 @@ def _statistics(lesson: Lesson, features: Sequence[int], targets: np.ndarray, n_
         totals = np.bincount(place, weight)
         effects = [np.bincount(place, weight * target) / (totals + _PRIOR_ROWS) for target in targets[rows].T]
         entries = np.stack([*effects, totals / (totals.sum() or 1)][:n_added], axis=1)
-        return Statistics(*vars(lookup).values(), keys[kept].astype(np.int32), entries[kept].astype(np.float32))
+        return Statistics(**vars(lookup), keys=keys[kept].astype(np.int32), entries=entries[kept].astype(np.float32))
 
     return [fitted_to(lesson.weight[rows] * (lesson.fold[rows] != fold)) for fold in range(-1, N_FOLDS)]

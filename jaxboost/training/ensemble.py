@@ -21,7 +21,7 @@ from jaxboost.training.holdout import assign_folds, inseparable_rows
 from jaxboost.training.host_metrics import fill_host_metrics
 from jaxboost.training.origin import Origin
 from jaxboost.training.run import Run
-from jaxboost.training.stages import Stages, Trial
+from jaxboost.training.stages import Stages, Trial, warn_if_idle
 
 _PICKS = 12  # weights are multiples of one over this, at the finest
 _ROUNDS_SCORED = 32
@@ -74,7 +74,8 @@ class _Views:
         added, bins = adding.learn_columns(self._lesson._replace(weight=weight), member.kinds) or (None, None)
         table = with_added_columns(rows.table, n_own, bins, adding.MOST_COLUMNS)
         plan = for_added_columns(origin.setup.plan, n_own, len(table.n_bins), self._group)
-        plan = dataclasses.replace(plan, seed=np.asarray((int(plan.seed) + number) % 2**32, np.uint32))
+        seed: Small = np.asarray((int(plan.seed) + number) % 2**32, np.uint32)
+        plan = dataclasses.replace(plan, seed=seed)
         setup, data = dataclasses.replace(origin.setup, plan=plan), data.with_rows(rows._replace(table=table))
         origin = origin._replace(data=data, setup=setup, added=added)
         return origin.grown_with(self._stages.changes_for(member.styles))
@@ -94,7 +95,7 @@ def fit_ensemble(stages: Stages) -> Model:
     stages.warn_if_futile(trials[lead].choice)
     weights = _weights(trials, lead, stages.validation_part)
 
-    parts = []
+    parts = []  # the lead comes last, so that the model gets its loss's fields
     for number in sorted(np.flatnonzero(weights).tolist(), key=lambda number: number == lead):
         if stages.is_piloted:
             model, run = stages.finish(views.of(members[number], number, stages.origin), trials[number].choice)
@@ -103,6 +104,7 @@ def fit_ensemble(stages: Stages) -> Model:
         forest = run.forest.rounds(slice(model.n_rounds - stages.origin.first_round)).scaled(weights[number])
         parts.append(model.replace(forest=forest, added=run.origin.added, history={}))
     blend = _interleaved(parts)
+    warn_if_idle(blend, run)
     return run.origin.after_earlier(blend.replace(history=_history(blend, run, stages.origin)))
 
 

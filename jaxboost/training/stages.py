@@ -93,7 +93,7 @@ class Stages:
             self.chosen = dict(choice.changes)
         if defaults.is_auto(self.config.learning_rate):
             self.chosen["learning_rate"] = round(float(np.max(run.setup.plan.rate)), 6)  # type: ignore[arg-type]
-        _warn_if_idle(model, run)
+        warn_if_idle(model, run)
         return model
 
     def _audition(self) -> Choice:
@@ -203,7 +203,8 @@ def _with_curves(model: Model, curves: dict[str, np.ndarray], earlier: Model | N
     return model.replace(history=history)
 
 
-def _warn_if_idle(model: Model, run: Run) -> None:
+def warn_if_idle(model: Model, run: Run) -> None:
+    """Say why, if the model is a constant."""
     splits = model.trees.children[..., 0, 0] != model.trees.children[..., 0, 1]
     if model.n_rounds and not (splits.any() and model.values.any()):
         cause = why_nothing_was_learned(run.problem, run.carry, run.data)

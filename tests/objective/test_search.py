@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+import jaxboost as jb
 from jaxboost.compiler.programs import from_host, xp
 from jaxboost.objective.search import close_search, rough_search
+from jaxboost.objective.solvers.leaves import Line
 
 CURVES = {  # the value and the slope; the nearest minimum is at 1
     "square": lambda x: ((x - 1) ** 2 / 2, x - 1),
@@ -57,3 +59,13 @@ def test_a_search_stops_at_the_first_of_many_minima():
     with from_host():
         found = close_search(*measured(ripples, np.ones(20)), np.geomspace(1e-3, 1.5, 20), 1e-9)
     np.testing.assert_allclose(found, np.arccos(-0.1), rtol=1e-6)
+
+
+def test_a_kinked_loss_s_leaves_are_mostly_found_in_one_pass(monkeypatch):
+    passes, measure = [], Line.measure
+    monkeypatch.setattr(Line, "measure", lambda *arguments: passes.append(None) or measure(*arguments))
+    random = np.random.default_rng(0)
+    X = random.normal(size=(3000, 5))
+    y = X[:, 0] + X[:, 1] * X[:, 2] + random.standard_t(3, 3000)
+    jb.fit(X, y, lambda raw, y: abs(raw - y).clip(0.5), n_estimators=100, learning_rate=0.05)
+    assert 100 <= len(passes) < 130
