@@ -23,9 +23,10 @@ _HALFWAY = 0.5
 _OVERSHOOT = 2
 _LEAST_STEP = 1e-5  # times the first that was tried
 _ENDLESS = 2.0**40  # times the first step, or times 1 if a tie made that tiny: a leaf that walks so far has no minimum
-# Searches end unfinished once they hold less than a share of their tree's gain. Past `_FAR` typical steps they must
-# hold most of it, and their leaves more than a few rows, so that outliers cannot carry a leaf away.
-_MINOR_SHARE, _MAJOR_SHARE, _FAR = 0.25, 0.5, 4
+# Searches end unfinished once they have less than a share of their tree's gain still to find. Past `_FAR` typical steps
+# they must have most of it, and their leaves more than a few rows, so that outliers cannot carry a leaf away.
+_MINOR_SHARE, _MAJOR_SHARE, _FAR = 0.1, 0.5, 4
+_RETREATING_SHARE = 0.25  # larger, since such a leaf's gain is reckoned at a step that was too long
 _FEW_ROWS = 20
 
 
@@ -49,11 +50,12 @@ def _solve(leaves: Leaves) -> tuple[Small, Small]:
         gain = steepness * found.estimate
         total = gain.sum(1, keepdims=True)
         is_far = found.near.step * typical_steps >= _FAR
-        walking = xp.where(found.is_open & ~found.done, gain, 0).sum(1, keepdims=True)
+        steepness_left = xp.minimum(found.near.slope / (_SHORT_BY - 1), 1)
+        walking = xp.where(found.is_open & ~found.done, gain * steepness_left**2, 0).sum(1, keepdims=True)
         walks_on = (walking >= total * xp.where(is_far, _MAJOR_SHARE, _MINOR_SHARE)) & ~(is_far & is_small)
         walks_on &= found.near.step < endless
         retreating = xp.where(found.is_open | found.done, 0, steepness * found.next_step).sum(1, keepdims=True)
-        retreats_on = (trusted | (retreating >= total * _MINOR_SHARE)) & (found.far.step >= _LEAST_STEP * first)
+        retreats_on = (trusted | (retreating >= total * _RETREATING_SHARE)) & (found.far.step >= _LEAST_STEP * first)
         return ~xp.where(found.is_open, walks_on & ~trusted, retreats_on)
 
     found: Bracket = saved(rough_search(fixed.measure, -steepness, first, _SHORT_BY, suffices))

@@ -12,7 +12,7 @@ from jax import Array
 from jaxboost.compiler.implicit import saved, with_derivative_of
 from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, stacked, xp
 from jaxboost.kernels import Kernels
-from jaxboost.objective.curvature import COUNTED, GUARDED, Curvature, Geometry, Site
+from jaxboost.objective.curvature import COUNTED, GUARDED, Curvature, Site
 from jaxboost.objective.directions import along, moves
 from jaxboost.objective.newton import newton_direction
 from jaxboost.objective.seam import Reading, rises
@@ -39,14 +39,15 @@ def _changes(
     there: Reading,
     roles: Array,
     leaf: Array,
-    geometry: Geometry,
+    directions: Array | None,
+    jumps: Array | None,
     *,
     n_leaves: int,
 ) -> tuple[Array | None, Array]:
-    slopes = kernels.leaf_sums(counted(along(geometry.directions, there.gradient), roles), leaf, n_leaves)
+    slopes = kernels.leaf_sums(counted(along(directions, there.gradient), roles), leaf, n_leaves)
     if before is None:
         return None, slopes
-    return kernels.leaf_sums(counted(rises(before, there, geometry.jumps)[None], roles), leaf[:1], n_leaves), slopes
+    return kernels.leaf_sums(counted(rises(before, there, jumps)[None], roles), leaf[:1], n_leaves), slopes
 
 
 def sum_by_leaf(kernels: Kernels, found: Curvature, leaf: Array, n_leaves: int) -> tuple[Array, ...]:
@@ -110,8 +111,8 @@ class Leaves(NamedTuple):
     def changes(self, there: Reading, *, with_rise: bool = True) -> tuple[Small, Small]:
         """How far the loss has risen in each leaf of the first tree, (1, L), and its slope by each value."""
         objective, here, roles, geometry, _ = self.site
-        arguments = objective.kernels, here if with_rise else None, there, roles, self.leaf, geometry
-        return fetched(_changes(*arguments, n_leaves=self.gradient.shape[1]))
+        arguments = objective.kernels, here if with_rise else None, there, roles, self.leaf
+        return fetched(_changes(*arguments, geometry.directions, geometry.jumps, n_leaves=self.gradient.shape[1]))
 
     def line(self, direction: Small, *, leaves_together: bool = False, outputs_together: bool = False) -> "Line":
         """The loss along a direction. A loss that couples rows always moves a tree's leaves together."""

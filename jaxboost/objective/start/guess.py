@@ -43,6 +43,9 @@ def _best(land: Landscape, present: Small, candidates: Small) -> tuple[Small, Sm
     """
     constants = xp.concatenate([present[None], xp.where(xp.isfinite(candidates), candidates, present[None])])
 
+    if on_host():  # tied targets repeat, and each costs a pass
+        constants = constants[np.sort(np.unique(constants, axis=0, return_index=True)[1])]
+
     def judge(index: Small) -> tuple[Small, Small]:
         _, values, gradient, _ = land.at(constants[index])
         # A lone output goes where the values are best, so that a gradient that is wrongly NaN there is reported.
