@@ -16,6 +16,7 @@ nav:
       - Data: data.md
       - Choosing settings: settings.md
       - Training: training.md
+      - The most accurate fit: high-effort.md
       - Under jit, vmap and grad: transforms.md
       - Large and long fits: distributed.md
       - GPUs and TPUs: accelerators.md
