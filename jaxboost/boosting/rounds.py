@@ -289,11 +289,8 @@ def _with_metrics(problem: Problem, carry: Carry, scores: Array, totals: Small) 
 
 def mean_losses(problem: Problem, carry: Carry) -> Small:
     """What a round would report as its `losses` if it ended at the carry's scores."""
-    reference, scores, part = (
-        carry.applied_to(problem.objective, carry.reference),
-        carry.reading.scores,
-        problem.rows.part,
-    )
+    reference = carry.applied_to(problem.objective, carry.reference)
+    scores, part = carry.reading.scores, problem.rows.part
     values = reference.values_by_part(scores, part, problem.plan.reported_parts)
     totals = fetched(part_sums(reference.kernels, values, part, n_parts=problem.plan.n_parts))
     return _with_metrics(problem, carry, scores, totals)

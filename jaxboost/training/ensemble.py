@@ -15,7 +15,10 @@ from jaxboost.boosting.state import Carry, Problem
 from jaxboost.compiler.programs import Small
 from jaxboost.data.dataset import TRAIN
 from jaxboost.data.table import binned_rows, with_added_columns
+from jaxboost.loss import loss_parameters
 from jaxboost.model.model import Model, joined
+from jaxboost.objective.hooks import Hooks
+from jaxboost.objective.seam import Parameters
 from jaxboost.training import adding
 from jaxboost.training.holdout import assign_folds, inseparable_rows
 from jaxboost.training.host_metrics import fill_host_metrics
@@ -88,24 +91,37 @@ def fit_ensemble(stages: Stages) -> Model:
         return stages.fit()
     trials: list[Trial] = []
     for number, member in enumerate(members):
-        trials.append(stages.try_out([views.of(member, number, fold) for fold in folds], part=(number, len(members))))
+        origins = [views.of(member, number, fold) for fold in folds]
+        trials.append(stages.try_out(origins, label=f" {number + 1}/{len(members)}"))
         if member is _PLAIN:
             views.rank_features(trials[0].runs[0].model(trials[0].choice.n_rounds))
     lead = int(np.argmin([trial.choice.loss for trial in trials]))
     stages.warn_if_futile(trials[lead].choice)
     weights = _weights(trials, lead, stages.validation_part)
 
-    parts = []  # the lead comes last, so that the model gets its loss's fields
-    for number in sorted(np.flatnonzero(weights).tolist(), key=lambda number: number == lead):
+    parts, chosen = [], sorted(np.flatnonzero(weights).tolist(), key=lambda number: number == lead)  # the lead last
+    for number in chosen:
         if stages.is_piloted:
             model, run = stages.finish(views.of(members[number], number, stages.origin), trials[number].choice)
         else:
             model, run = stages.stopped(trials[number])
         forest = run.forest.rounds(slice(model.n_rounds - stages.origin.first_round)).scaled(weights[number])
         parts.append(model.replace(forest=forest, added=run.origin.added, history={}))
-    blend = _interleaved(parts)
+    hooks, blend = run.setup.hooks, _interleaved(parts)
+    own_fields = [loss_parameters(part.loss, run.data.layout.dtype) for part in parts]
+    parameters = _mean_fields(hooks, own_fields, weights[chosen], -1)
+    reference = hooks.with_learned(run.reference(parts[-1].n_rounds), parameters)
     warn_if_idle(blend, run)
-    return run.origin.after_earlier(blend.replace(history=_history(blend, run, stages.origin)))
+    history = _history(blend, run, run.carry._replace(parameters=parameters, reference=reference), stages.origin)
+    return run.origin.after_earlier(blend.replace(loss=run.setup.loss(parameters), history=history))
+
+
+def _mean_fields(hooks: Hooks, several: Sequence[Parameters], weights: np.ndarray, lead: int) -> Parameters:
+    """Learned fields are averaged as the scores are, since a coefficient goes with them. The rest are the lead's."""
+    return tuple(
+        np.average(np.stack(values), 0, weights).astype(values[lead].dtype) if is_learned else values[lead]
+        for values, is_learned in zip(zip(*several, strict=True), hooks.learned, strict=True)
+    )
 
 
 def _sums(run: Run, n_rounds: int) -> np.ndarray:
@@ -113,8 +129,8 @@ def _sums(run: Run, n_rounds: int) -> np.ndarray:
     return np.asarray(sums if run.origin.sums is None else sums + np.asarray(run.origin.sums), run.data.layout.dtype)
 
 
-def _judged(problem: Problem, carry: Carry, scores: Small, part: Small) -> Small:
-    return problem.on_part(carry.applied_to(problem.objective, carry.reference), part).values(scores)
+def _judged(problem: Problem, carry: Carry, fields: Parameters, scores: Small, part: Small) -> Small:
+    return problem.on_part(carry.applied_to(problem.objective, fields), part).values(scores)
 
 
 def _weights(trials: Sequence[Trial], lead: int, part: int) -> np.ndarray:
@@ -122,13 +138,17 @@ def _weights(trials: Sequence[Trial], lead: int, part: int) -> np.ndarray:
 
     Where a mean of scores is no good, as of two angles or two mixtures, the best member is left on its own.
     """
-    judges = trials[lead].runs
-    sums = [np.stack([_sums(each.runs[fold], each.choice.n_rounds) for each in trials]) for fold in range(len(judges))]
+    folds = range(len(trials[lead].runs))
+    sums = [np.stack([_sums(each.runs[fold], each.choice.n_rounds) for each in trials]) for fold in folds]
+    fields = [[each.runs[fold].reference(each.choice.n_rounds) for each in trials] for fold in folds]
+
+    def in_fold(fold: int, weights: np.ndarray) -> np.ndarray:
+        judge, scores = trials[lead].runs[fold], np.tensordot(weights.astype(sums[fold].dtype), sums[fold], 1)
+        mean_fields = _mean_fields(judge.setup.hooks, fields[fold], weights, lead)
+        return drive(_judged, judge.problem, judge.carry, mean_fields, scores, np.uint16(part))
 
     def values(counts: np.ndarray) -> np.ndarray:
-        means = (np.tensordot((counts / counts.sum()).astype(each.dtype), each, 1) for each in sums)
-        pairs = zip(judges, means, strict=True)
-        return np.concatenate([drive(_judged, run.problem, run.carry, mean, np.uint16(part)) for run, mean in pairs])
+        return np.concatenate([in_fold(fold, counts / counts.sum()) for fold in folds])
 
     return _forward_selection(values, np.eye(len(trials)), lead)
 
@@ -154,14 +174,14 @@ def _interleaved(members: Sequence[Model]) -> Model:
     return model.replace(forest=model.forest.rounds(np.argsort(progress, kind="stable")))
 
 
-def _history(model: Model, lead: Run, origin: Origin) -> dict[str, np.ndarray]:
+def _history(model: Model, lead: Run, carry: Carry, origin: Origin) -> dict[str, np.ndarray]:
     """The losses and metrics, worked out after a few of the rounds and the last, and interpolated between."""
     bins, forest, dtype = model.with_added(binned_rows(origin.data.rows.table)), model.forest, origin.data.layout.dtype
     ends = np.unique(np.geomspace(1, model.n_rounds, _ROUNDS_SCORED).round().astype(int))
     sums, losses = np.asarray(forest.start)[:, None] + (0 if origin.sums is None else np.asarray(origin.sums)), []
     for first, end in zip([0, *ends], ends, strict=False):
         sums = sums + forest.rounds(slice(first, end)).replace(start=np.zeros(model.n_outputs)).sums(bins)
-        carry = lead.carry._replace(reading=lead.carry.reading._replace(scores=jax.device_put(sums.astype(dtype))))
+        carry = carry._replace(reading=carry.reading._replace(scores=jax.device_put(sums.astype(dtype))))
         losses.append(np.array(drive(mean_losses, lead.problem, carry)))
         fill_host_metrics(lead.problem, carry, losses[-1])
     rounds = np.arange(1, model.n_rounds + 1)

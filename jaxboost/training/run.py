@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -186,6 +187,14 @@ class Run:
     def model_for_later(self) -> Callable[[], Model]:
         """A function that gives the model as it is now."""
         return functools.partial(self._model, self.n_rounds, self._parameters(self.n_rounds), None)
+
+    def reference(self, n_rounds: int) -> Parameters:
+        """The loss's fields as that round's losses were reported. It must be the last round or the best."""
+        if not self.fields:
+            return self.carry.reference
+        hooks, fields = self.problem.hooks, self.fields[n_rounds]
+        reference = hooks.with_trained(self.carry.reference, tuple(compress(fields.parameters, hooks.trained)))
+        return reference if fields.validated is None else with_vector(reference, hooks.learned, fields.validated)
 
     def _parameters(self, n_rounds: int) -> Parameters:
         return self.fields[n_rounds].parameters if self.fields and n_rounds else self._start.parameters

@@ -98,16 +98,12 @@ class Stages:
 
     def _audition(self) -> Choice:
         """The pilot: try the usual trees, and each other style that might do better, on the same folds."""
-        checkpoint, styles, data = self._checkpoint, [None, *defaults.AUDITIONED], self.origin.data
+        checkpoint, styles = self._checkpoint, [None, *defaults.AUDITIONED]
         first, best = (0, None) if checkpoint is None else (checkpoint.stage, checkpoint.choice)
         folds = self.pilot_origins() if first < len(styles) else []
-        for stage, style in list(enumerate(styles))[first:] if folds else []:
-            changes: dict[str, float] = {}
-            if best is not None and style is not None:
-                is_promising = defaults.is_promising(style, best.n_rounds, self.origin.setup.n_outputs, data)
-                if not (self.schedule.free_rate and is_promising and (changes := self.changes_for([style]))):
-                    continue
-                changes |= best.changes
+        for stage in range(first, len(styles) if folds else first):
+            if (changes := self._worth_trying(styles[stage], best)) is None:
+                continue
             if checkpoint is not None:
                 checkpoint.stage, checkpoint.choice = stage, best
             choice = self.try_out([fold.grown_with(changes) for fold in folds]).choice._replace(changes=changes)
@@ -116,6 +112,14 @@ class Stages:
         if checkpoint is not None:
             checkpoint.stage, checkpoint.choice = len(styles), best
         return best
+
+    def _worth_trying(self, style: defaults.Style | None, best: Choice | None) -> dict[str, float] | None:
+        """The changes that put a `style` on top of the `best` so far, or None if it is not worth a trial."""
+        if style is None or best is None:
+            return {}
+        is_promising = defaults.is_promising(style, best.n_rounds, self.origin.setup.n_outputs, self.origin.data)
+        changes = self.changes_for([style])
+        return best.changes | changes if self.schedule.free_rate and is_promising and changes else None
 
     def changes_for(self, styles: Sequence[defaults.Style]) -> dict[str, float]:
         """What these styles change, of the settings that the user left to "auto"."""
@@ -135,17 +139,14 @@ class Stages:
             origins = [each._replace(start=start_on(each.setup, each.data)) for each in origins]
         return origins
 
-    def try_out(
-        self, origins: Sequence[Origin], *, callbacks: Sequence[Callback] = (), part: tuple[int, int] | None = None
-    ) -> Trial:
+    def try_out(self, origins: Sequence[Origin], *, callbacks: Sequence[Callback] = (), label: str = "") -> Trial:
         """Boost from each origin, side by side, until their mean held-out loss stops falling."""
         runs = []
         for origin in origins:
             setup, schedule = pilot_plan(origin, self.schedule, self.validation_part)
             runs.append(Run(origin._replace(setup=setup.validated_on(self.validation_part)), self._likely_rounds))
         self._model_so_far, stopping = runs[0].model, schedule.stopping()
-        title = ("choosing rounds" if self.is_piloted else "boosting") + (f" {part[0] + 1}/{part[1]}" if part else "")
-        bar = ProgressBar(self.verbose, title, None)
+        bar = ProgressBar(self.verbose, ("choosing rounds" if self.is_piloted else "boosting") + label, None)
         train(runs, schedule.most_rounds, bar, stopping, self._watched, callbacks, self._checkpoint)
         model = runs[0].model()
         self._model_so_far = lambda: model  # which lets go of the folds' rows

@@ -176,6 +176,21 @@ def test_an_evaluation_set_does_the_weighing_for_a_loss_of_several_outputs():
     assert held_out < plain.history["valid"].min()
 
 
+def test_a_learned_coefficient_is_averaged_with_the_scores(monkeypatch):
+    class PartlyLinear(jb.Loss):
+        slope: float = jb.learned(0.0)
+
+        def __call__(self, raw, y):
+            return (y[0] - raw - self.slope * y[1]) ** 2
+
+    monkeypatch.setattr(ensemble, "_forward_selection", lambda values, singles, lead: singles.mean(0))
+    year = 2000 + np.random.default_rng(0).normal(size=2500)
+    model = jb.fit(X, np.stack([Y + year / 2, year], 1), PartlyLinear(), **QUICK)
+    residuals = Y + year / 2 - model.predict(X) - model.loss.slope * year
+    assert np.mean(residuals**2) == pytest.approx(model.history["train"][-1], rel=0.01)
+    assert np.mean(residuals**2) < 0.15
+
+
 def test_sparse_rows_give_the_model_of_their_dense_copy():
     rows = scipy.sparse.random_array((3000, 150), density=0.03, format="csr", rng=0)
     y = rows @ np.linspace(-1, 1, 150) + 0.05 * np.random.default_rng(0).normal(size=3000)
