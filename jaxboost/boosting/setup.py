@@ -63,7 +63,7 @@ class Setup:
     def has_ready_made_loss(self) -> bool:
         return type(self.loss(self.objective.parameters)).__module__.startswith("jaxboost.losses.")
 
-    def validated_on(self, part: int | None) -> "Setup":
+    def validated_on(self, part: int) -> "Setup":
         """With the rows that decide the stopping. A round that has no use for them is not compiled again."""
         return self.with_plan(validation_part=part) if self.objective.kind is BATCH or any(self.hooks.learned) else self
 

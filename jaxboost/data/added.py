@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxboost.data import encoding
@@ -23,10 +22,6 @@ from jaxboost.kernels.threads import in_slices
 
 Matrix = Any  # NumPy's or JAX's, with a row for each row of the table
 DISTANCE_STEP = 2**12  # of a squared distance, from one entry of `Similarities.profile` to the next
-
-
-def _functions_for(values: Matrix) -> Any:
-    return np if isinstance(values, np.ndarray) else jnp
 
 
 def _product(left: Matrix, right: np.ndarray) -> Matrix:
@@ -47,7 +42,7 @@ class Formula:
     def inputs(self, bins: Matrix) -> Matrix:
         """From the bins of `columns`."""
         firsts = N_BINS * np.arange(len(self.table), dtype=np.int32)[None]
-        return _functions_for(bins).take(self.table.ravel(), bins.astype(np.int32) + firsts, mode="clip")
+        return encoding.functions_for(bins).take(self.table.ravel(), bins.astype(np.int32) + firsts, mode="clip")
 
     def values(self, bins: Matrix) -> Matrix:
         """The added columns, in float32."""
@@ -59,7 +54,7 @@ class Crosses(Formula):
     """The differences, then the products, then the ratios, of every pair of inputs."""
 
     def values(self, bins: Matrix) -> Matrix:
-        xp, inputs = _functions_for(bins), self.inputs(bins)
+        xp, inputs = encoding.functions_for(bins), self.inputs(bins)
         first, second = (inputs[:, each] for each in np.triu_indices(len(self.table), 1))
         return xp.concatenate([first - second, first * second, first / xp.where(second == 0, np.nan, second)], axis=1)
 
@@ -87,7 +82,7 @@ class Similarities(Projections):
     profile: np.ndarray  # int32: closeness by squared distance
 
     def terms(self, bins: Matrix) -> Matrix:
-        xp, inputs = _functions_for(bins), self.inputs(bins)
+        xp, inputs = encoding.functions_for(bins), self.inputs(bins)
         lengths = (inputs * inputs).sum(1, np.int32)[:, None] + (self.centres**2).sum(1, np.int32)[None]
         squared = lengths - 2 * _product(inputs, self.centres.T)
         steps = (squared.astype(np.float32) * np.float32(1 / DISTANCE_STEP)).astype(np.int32)
@@ -102,7 +97,7 @@ class Statistics(Formula):
     entries: np.ndarray  # (keys, added columns) float32; any other key gets zeros
 
     def values(self, bins: Matrix) -> Matrix:
-        xp, key = _functions_for(bins), self.inputs(bins).sum(1, np.int32)
+        xp, key = encoding.functions_for(bins), self.inputs(bins).sum(1, np.int32)
         place = xp.minimum(encoding.count_below(self.keys, key), len(self.keys) - 1)
         is_known = xp.take(self.keys, place, mode="clip") == key
         return xp.where(is_known[:, None], xp.take(self.entries, place, axis=0, mode="clip"), np.float32(0))
@@ -144,7 +139,7 @@ class AddedColumns:
 
     def values_from_inputs(self, bins: Matrix) -> Matrix:
         """From the bins of the `inputs` alone."""
-        xp, columns = _functions_for(bins), []
+        xp, columns = encoding.functions_for(bins), []
         for formula in self.formulas:
             own = bins[:, np.searchsorted(self.inputs, formula.columns)]
             columns.append(values_in_blocks(formula, own) if xp is np else formula.values(own))
@@ -158,7 +153,7 @@ class AddedColumns:
         added = self.binned(self.values(bins))
         if isinstance(bins, SparseBins):
             return bins.beside(added)
-        return _functions_for(bins).concatenate([bins, added], axis=1)
+        return encoding.functions_for(bins).concatenate([bins, added], axis=1)
 
     def after(self, binner: Binner) -> Binner:
         """A binner of the user's features and then these, with no name used twice."""

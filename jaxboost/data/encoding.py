@@ -98,9 +98,14 @@ def rounded_down(edges: np.ndarray, dtype: Any) -> np.ndarray:
         return np.where(narrow > edges, np.nextafter(narrow, np.array(-np.inf, dtype)), narrow)
 
 
+def functions_for(values: Any) -> Any:
+    """NumPy for its own arrays, and else `jax.numpy`."""
+    return np if isinstance(values, np.ndarray) else jnp
+
+
 def bin_matrix(binner: Binner, values: Any) -> Any:
     """Bin a `float_matrix`, on the host if it is NumPy's, and else in JAX."""
-    xp: Any = np if isinstance(values, np.ndarray) else jnp
+    xp = functions_for(values)
     if xp is np:
         bins: Any = np.empty(values.shape, np.uint8)
         host.bin_values(values, binner.edges, bins)

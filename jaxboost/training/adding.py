@@ -4,9 +4,10 @@ A formula that has seen a row's gradient would leak its target. So the rows are 
 values come from a formula that was fitted to the others. Rows that are not trained on get the one fitted to all.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,22 +39,30 @@ _LENGTH = 1024  # of a typical row's inputs, as integers
 _CLOSEST = 1023
 
 
-class Lesson(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Lesson:
     """What columns are learned from. Arrays have an entry for each row of the table."""
 
     binner: Binner
-    names: Sequence[str]
     bins: Bins
     importance: np.ndarray  # (features,) zero for one that may not be used
     residuals: np.ndarray  # (rows, K)
     weight: np.ndarray  # zero for a row that may not be learned from
     fold: np.ndarray
 
-    @property
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return self.binner.feature_names
+
+    @functools.cached_property
     def rows(self) -> np.ndarray:
         """A sample of the rows that may be learned from."""
         rows = np.flatnonzero(self.weight)
         return np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
+
+    def sample_of(self, columns: np.ndarray) -> np.ndarray:
+        """The bins of those rows in some binned columns."""
+        return dense_columns(self.bins[self.rows], columns)
 
     def best(self, count: int, *, categories: bool | None = None) -> list[int]:
         """The most important features: of any kind, only `categories`, or none of those."""
@@ -138,7 +147,7 @@ class _Inputs(NamedTuple):
     def of(cls, lesson: Lesson, features: list[int]) -> "_Inputs":
         firsts = [lesson.columns_of(feature)[0] for feature in features]
         owners, tables = [], []
-        for feature, bins in zip(features, dense_columns(lesson.bins[lesson.rows], np.array(firsts)).T, strict=True):
+        for feature, bins in zip(features, lesson.sample_of(np.array(firsts)).T, strict=True):
             if isinstance(levels := lesson.binner.features[feature], CategoryFeature):
                 table = np.eye(N_BINS)[1 : 1 + min(len(levels.levels), _MOST_LEVELS)]
                 table = table - table[:, bins].mean(1, keepdims=True)
@@ -151,7 +160,7 @@ class _Inputs(NamedTuple):
 
     def in_integers(self, lesson: Lesson) -> tuple[Formula, np.ndarray]:
         """A formula whose inputs are about `_LENGTH` long, and whose squares cannot overflow; and a sample of them."""
-        bins = dense_columns(lesson.bins[lesson.rows], self.columns)
+        bins = lesson.sample_of(self.columns)
         typical = np.sqrt((Formula(self.columns, self.table, self.table[:0]).inputs(bins) ** 2).sum(1).mean())
         longest = np.linalg.norm(abs(self.table).max(1))
         table = np.round(self.table / max(typical / _LENGTH, longest / 2**14, 1e-300)).astype(np.int32)
@@ -252,7 +261,7 @@ def similarity_scores(lesson: Lesson) -> Iterator[Learned]:
     tamed = inputs.table / np.hypot(1, inputs.table / 3)  # so that no outlier is far from everything
     inputs = inputs._replace(table=tamed * lesson.importance[inputs.features, None] ** 0.25)
     lookup, sample = inputs.in_integers(lesson)
-    bins = dense_columns(lesson.bins[lesson.rows], lookup.columns)
+    bins = lesson.sample_of(lookup.columns)
     distances = np.sqrt(np.arange(16 * _LENGTH**2 // DISTANCE_STEP) * DISTANCE_STEP) / _LENGTH
     profile = np.round(_CLOSEST * np.exp(-distances / 2)).astype(np.int32)
     blank = Similarities(lookup.columns, lookup.table, sample[:0], sample[:0], sample[:0], sample[:_CENTRES], profile)

@@ -53,10 +53,8 @@ class _Views:
         fold = assign_folds(data.n_rows, adding.N_FOLDS, int(origin.setup.plan.seed) + 1, inseparable_rows(data), None)
         gradient = np.nan_to_num(np.asarray(origin.carry().reading.gradient, np.float64), posinf=0, neginf=0)
         residuals, fold = -(gradient / np.where(weight > 0, weight, 1)).T, np.pad(fold, (0, len(weight) - len(fold)))
-        names, unranked = data.binner.feature_names, np.zeros(len(data.binner.features))
-        self._lesson = adding.Lesson(
-            data.binner, names, binned_rows(data.rows.table), unranked, residuals, weight, fold
-        )
+        unranked = np.zeros(len(data.binner.features))
+        self._lesson = adding.Lesson(data.binner, binned_rows(data.rows.table), unranked, residuals, weight, fold)
         self._group = None
 
     def rank_features(self, model: Model) -> None:
@@ -68,13 +66,14 @@ class _Views:
             groups = np.asarray(self._stages.origin.setup.plan.groups)[:, first_columns]
             self._group = (groups @ importance).argmax()
             importance *= groups[self._group]
-        self._lesson = self._lesson._replace(importance=importance)
+        self._lesson = dataclasses.replace(self._lesson, importance=importance)
 
     def of(self, member: _Member, number: int, origin: Origin) -> Origin:
         """An `origin` with the member's settings, and with columns learned from its own training rows."""
         data, rows, n_own = origin.data, origin.data.rows, len(origin.data.binner.source)
         weight = np.where(np.asarray(rows.part) == TRAIN, np.asarray(rows.weight), 0)
-        added, bins = adding.learn_columns(self._lesson._replace(weight=weight), member.kinds) or (None, None)
+        lesson = dataclasses.replace(self._lesson, weight=weight)
+        added, bins = adding.learn_columns(lesson, member.kinds) or (None, None)
         table = with_added_columns(rows.table, n_own, bins, adding.MOST_COLUMNS)
         plan = for_added_columns(origin.setup.plan, n_own, len(table.n_bins), self._group)
         seed: Small = np.asarray((int(plan.seed) + number) % 2**32, np.uint32)

@@ -1,5 +1,6 @@
 """effort="high": one model from several fits, some with added columns."""
 
+import dataclasses
 import pickle
 
 import jax
@@ -138,11 +139,12 @@ def test_no_row_s_added_values_depend_on_its_own_target(kind):
     data = jb.Dataset(X, Y)
     bins, fold = binned_rows(data.rows.table)[:2500], np.arange(2500) % adding.N_FOLDS
     weight = (np.arange(2500) < 2000) * 1.0
-    lesson = adding.Lesson(data.binner, list(X), bins, np.ones(8), Y[:, None], weight, fold)
+    lesson = adding.Lesson(data.binner, bins, np.ones(8), Y[:, None], weight, fold)
     order = np.r_[np.arange(2500)[:2000], np.arange(2000, 2500)[::-1]]
     order[1:2000:5] = order[1:2000:5][::-1]  # shuffles one fold's targets, and those that are not trained on
     before, after = (
-        adding._honest_values(each, next(kind(each))) for each in (lesson, lesson._replace(residuals=Y[order, None]))
+        adding._honest_values(each, next(kind(each)))
+        for each in (lesson, dataclasses.replace(lesson, residuals=Y[order, None]))
     )
     np.testing.assert_allclose(after[1:2000:5], before[1:2000:5], atol=1e-3)
     assert abs(after - before)[:2000:5].mean() > 0.01

@@ -33,11 +33,11 @@ def centring(land: Landscape, learned: Mask, constant: Small, directions: Small 
     """How far each output's constant should move with each learned number, (K, numbers). None if none need to."""
     if not any(learned) or len(constant) > FEW_OUTPUTS:
         return None
-    parameters, here = land.objective.parameters, land.at(constant)
+    parameters = land.objective.parameters
     vector, axes = as_vector(fetched(parameters), learned), xp.eye(len(constant), dtype=land.dtype)
     if len(vector) > LARGEST_HESSIAN:
         return None
-    directions = axes if directions is None else directions
+    here, directions = land.at(constant), axes if directions is None else directions
     hessian = found.hessian if found.hessian.ndim == 2 else axes * found.hessian[None]
 
     def shift_for(index: Small) -> Small:
