@@ -32,6 +32,7 @@ class DenseSearch {
   // Offers each pair's leaves their best splits.
   void Evaluate(const std::vector<Pair>& pairs) {
     if (columns_.empty()) return;
+    if (pairs[0].derived < 0 && tree_.root.sums) return EvaluateCountedRoot();
     std::vector<Pair> subtracted;
     std::vector<int> alone;
     for (const Pair& pair : pairs) {
@@ -67,6 +68,22 @@ class DenseSearch {
     int64_t n_cuts = 0;
     for (int column : columns_) n_cuts += tree_.problem.IsCategorical(column) ? 0 : tree_.sampler.CutsNotTried(column);
     return kRowsForACut * n_cuts / columns_.size();
+  }
+
+  void EvaluateCountedRoot() {
+    const Root<S>& root = tree_.root;
+    const int64_t n_columns = columns_.size(), n_ranges = std::min<int64_t>(tree_.team.size(), n_columns);
+    std::vector<Split<S>> found(n_ranges);
+    tree_.team.For(n_ranges, root.n_parts * scan_cost_, [&](int64_t range) {
+      const int begin = range * n_columns / n_ranges, end = (range + 1) * n_columns / n_ranges;
+      for (int i = begin; i < end; ++i) {
+        const Cumulative* const parts = root.sums + tree_.problem.Place(columns_[i]);
+        Cumulative& sums = Histogram(0)[i] = parts[0];
+        for (int64_t p = 1; p < root.n_parts; ++p) sums.template Add<1>(parts[p * tree_.problem.n_dense], widths_[i]);
+      }
+      found[range] = Search(0, begin, end);
+    });
+    for (const Split<S>& split : found) tree_.leaves[0].Offer(split);
   }
 
   // Counts each leaf's sampled columns from its own rows, and keeps nothing.
@@ -252,7 +269,7 @@ class DenseSearch {
     for (int64_t block = first_block; block < end_block; ++block) {
       const Partition::Run run = partition.run(leaf, block, Partition::kCounted);
       const int64_t first = partition.first_row(block);
-      counter.Add(bins_ + first * row_width_, row_width_, tree_.space.cells + first, partition.rows(block, run), run.size);
+      counter.Add(bins_ + first * row_width_, row_width_, tree_.root.cells + first, partition.rows(block, run), run.size);
     }
     counter.Flush();
   }

@@ -16,32 +16,79 @@ const uint8_t* Bytes(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<const uint8_t*>(buffer.untyped_data()) : nullptr;
 }
 
+// Some of a round's trees.
 template <int S>
-__attribute__((noinline)) void GrowOne(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in,
-                                       const TreeOutput& out) {
-  Grower<S>(problem, space, team, in, out).Grow();
+struct Batch {
+  std::vector<TreeInput> inputs;
+  std::vector<TreeOutput> outputs;
+  std::vector<Root<S>> roots;  // if they have been counted
+};
+
+template <int S>
+__attribute__((noinline)) void GrowOne(const Problem& problem, const Workspace<S>& space, Team& team, const Batch<S>& batch,
+                                       int64_t tree) {
+  const TreeInput& in = batch.inputs[tree];
+  const Root<S> root = batch.roots.empty() ? Root<S>{Quantize<S>(team, problem, in, space.cells), space.cells} : batch.roots[tree];
+  Grower<S>(problem, space, team, in, root, batch.outputs[tree]).Grow();
 }
 
 // Threads that grow trees side by side never wait for each other, so the pool is split into as many teams as there
 // are trees left, and as memory allows.
+template <int S>
+class Teams {
+ public:
+  Teams(const Problem& problem, ffi::ThreadPool pool, int64_t n_trees)
+      : problem_(problem), pool_(pool), n_bytes_(Workspace<S>::Bytes(problem)) {
+    constexpr int64_t kBytesForEachThread = 32 << 20;
+    const int64_t n_threads = std::max<int64_t>(pool.num_threads(), 1);
+    const int64_t bytes_of_a_team = n_bytes_ + problem.entries.count * sizeof(Sums<S>);
+    most_teams_ = std::clamp<int64_t>(n_threads * kBytesForEachThread / bytes_of_a_team, 1, std::min(n_threads, n_trees));
+  }
+
+  size_t Bytes() const { return most_teams_ * n_bytes_; }
+
+  // `memory` has `Bytes` of room.
+  void Grow(const Batch<S>& batch, uintptr_t memory) const {
+    constexpr int64_t kAlwaysWorthThreads = 1 << 30;
+    for (int64_t done = 0, n_trees = batch.inputs.size(); done < n_trees;) {
+      const int64_t n_teams = std::min(most_teams_, n_trees - done), end = n_trees - (n_trees - done) % n_teams;
+      std::atomic<int64_t> next{done};
+      Team(pool_).For(n_teams, kAlwaysWorthThreads, [&](int64_t index) {
+        Team team(pool_, n_teams);
+        const Workspace<S> space(memory + index * n_bytes_, problem_);
+        Scratch::Widen(batch.roots.empty() ? static_cast<void*>(space.cells) : space.rows, space.parts);
+        for (int64_t tree; (tree = next++) < end;) GrowOne(problem_, space, team, batch, tree);
+      });
+      done = end;
+    }
+  }
+
+ private:
+  const Problem& problem_;
+  const ffi::ThreadPool pool_;
+  int64_t n_bytes_, most_teams_;
+};
+
 template <int S, class InputOf, class OutputOf>
 void GrowAll(const Problem& problem, ffi::ThreadPool pool, int64_t n_trees, const InputOf& input_of,
              const OutputOf& output_of) {
-  constexpr int64_t kBytesForEachThread = 32 << 20, kAlwaysWorthThreads = 1 << 30;
-  const int64_t n_threads = std::max<int64_t>(pool.num_threads(), 1), n_bytes = Workspace<S>::Bytes(problem);
-  const int64_t bytes_of_a_team = n_bytes + problem.entries.count * sizeof(Sums<S>);
-  const int64_t most_teams = std::clamp<int64_t>(n_threads * kBytesForEachThread / bytes_of_a_team, 1, n_threads);
-  const Scratch scratch(std::min(most_teams, n_trees) * n_bytes);
-  for (int64_t done = 0; done < n_trees;) {
-    const int64_t n_teams = std::min(most_teams, n_trees - done), end = n_trees - (n_trees - done) % n_teams;
-    std::atomic<int64_t> next{done};
-    Team(pool).For(n_teams, kAlwaysWorthThreads, [&](int64_t index) {
-      Team team(pool, n_teams);
-      const Workspace<S> space(scratch.address() + index * n_bytes, problem);
-      Scratch::Widen(space.cells, space.parts);
-      for (int64_t tree; (tree = next++) < end;) GrowOne(problem, space, team, input_of(tree), output_of(tree));
-    });
-    done = end;
+  if (n_trees == 0) return;
+  const Teams<S> teams(problem, pool, n_trees);
+  const Roots roots(problem, n_trees, std::max<int64_t>(pool.num_threads(), 1));
+  const bool counts_roots = S == 1 && roots.AreWorthCounting();
+  const int64_t batch_size = counts_roots ? roots.batch_size() : n_trees, root_bytes = counts_roots ? roots.Bytes() : 0;
+  const Scratch scratch(root_bytes + teams.Bytes());
+  Scratch::Widen(reinterpret_cast<void*>(scratch.address()), reinterpret_cast<void*>(scratch.address() + root_bytes));
+  for (int64_t first = 0; first < n_trees; first += batch_size) {
+    Batch<S> batch;
+    for (int64_t tree = first; tree < std::min(first + batch_size, n_trees); ++tree) {
+      batch.inputs.push_back(input_of(tree));
+      batch.outputs.push_back(output_of(tree));
+    }
+    if constexpr (S == 1) {
+      if (counts_roots) batch.roots = roots.Count(Team(pool), batch.inputs, scratch.address());
+    }
+    teams.Grow(batch, scratch.address() + root_bytes);
   }
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "dense.h"
-#include "quantize.h"
 #include "sapling.h"
 #include "sparse.h"
 
@@ -18,8 +17,9 @@ class Grower : Sapling<S> {
   static constexpr int H = Sums<S>::kCurvature, N = Sums<S>::kCount;
 
  public:
-  Grower(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in, const TreeOutput& out)
-      : Base(problem, space, team, in), out_(out), dense_(*this), sparse_(*this) {}
+  Grower(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in, const Root<S>& root,
+         const TreeOutput& out)
+      : Base(problem, space, team, in, root), out_(out), dense_(*this), sparse_(*this) {}
 
   void Grow() {
     const int n_splits = problem.n_leaves - 1;
@@ -39,8 +39,7 @@ class Grower : Sapling<S> {
 
  private:
   void PlantRoot() {
-    const Quantized<S> rows =
-        Quantize<S>(team, problem.n_rows, in.gradient, in.n_gradients, in.curvature, problem.active, in.seed, space.cells);
+    const Quantized<S>& rows = this->root.rows;
     partition.Reserve(1);
     team.For(partition.n_blocks(), problem.n_rows / 2, [&](int64_t block) { partition.Reset(block, problem.active); });
     Leaf& root = leaves.emplace_back();

@@ -81,6 +81,19 @@ struct alignas(64) Cumulative {
       for (int64_t b = 0; b < n_bins; ++b) plane[p][b] += Sign * other.plane[p][b];
     }
   }
+
+  // Takes the bins that are counted in `cells`, and overwrites those. With `adds`, the sums so far are kept.
+  void Take(typename Cells<S>::Cell* __restrict cells, int64_t n_bins, bool adds) __restrict {
+    typename Cells<S>::Cell sum = {};
+#pragma GCC unroll 8
+    for (int64_t b = 0; b < n_bins; ++b) cells[b] = sum += cells[b];
+    auto unpack = [&](auto keep) {
+      for (int64_t b = 0; b < n_bins; ++b) {
+        for (int p = 0; p < S + 2; ++p) plane[p][b] = (keep() ? plane[p][b] : 0) + Cells<S>::Unpack(cells[b], p);
+      }
+    };
+    adds ? unpack(std::true_type()) : unpack(std::false_type());
+  }
 };
 
 // Merges the bins between the cuts that a node will try, which leaves fewer to clear, sum and scan. Bin 0 stays apart.
@@ -129,20 +142,7 @@ class Counter {
 
   // Adds what has been counted to the running sums.
   void Flush() {
-    for (int j = 0; j < width_; ++j) {
-      const int64_t n_bins = n_bins_[j];
-      Cell* __restrict cells = cells_ + j * kStride;
-      Cumulative<S>& __restrict out = out_[j];
-      Cell sum = {};
-#pragma GCC unroll 8
-      for (int64_t b = 0; b < n_bins; ++b) cells[b] = sum += cells[b];
-      auto unpack = [&](auto keep) {
-        for (int64_t b = 0; b < n_bins; ++b) {
-          for (int p = 0; p < S + 2; ++p) out.plane[p][b] = (keep() ? out.plane[p][b] : 0) + Cells<S>::Unpack(cells[b], p);
-        }
-      };
-      flushed_ ? unpack(std::true_type()) : unpack(std::false_type());
-    }
+    for (int j = 0; j < width_; ++j) out_[j].Take(cells_ + j * kStride, n_bins_[j], flushed_);
     flushed_ = true;
   }
 

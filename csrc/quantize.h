@@ -8,6 +8,7 @@
 
 #include "hash.h"
 #include "histogram.h"
+#include "problem.h"
 #include "team.h"
 
 namespace jaxboost {
@@ -21,8 +22,9 @@ struct Quantized {
 
 // Inactive rows must have zero gradient and curvature. Gradients past `n_gradients` count as zero.
 template <int S>
-Quantized<S> Quantize(Team& team, int64_t n_rows, const float* gradient, int n_gradients, const float* curvature,
-                      const uint8_t* active, uint32_t seed, typename Cells<S>::Cell* out) {
+Quantized<S> Quantize(Team& team, const Problem& problem, const TreeInput& in, typename Cells<S>::Cell* out) {
+  const int64_t n_rows = problem.n_rows;
+  const uint8_t* const active = problem.active;
   // Pieces have one size whatever the thread count, so that the float sums do not depend on it.
   constexpr int64_t kPiece = 2048, kLanes = 32;
   struct Piece {
@@ -31,7 +33,7 @@ Quantized<S> Quantize(Team& team, int64_t n_rows, const float* gradient, int n_g
     Sums<S> sums = {};
   };
   std::vector<Piece> pieces(CeilDiv(n_rows, kPiece));
-  auto input = [&](int s) { return s == S ? curvature : s < n_gradients ? gradient + s * n_rows : nullptr; };
+  auto input = [&](int s) { return s == S ? in.curvature : s < in.n_gradients ? in.gradient + s * n_rows : nullptr; };
   auto each_piece = [&](int64_t cost, auto body) {
     constexpr int64_t kTogether = 4;
     team.For(CeilDiv(pieces.size(), kTogether), cost, [&](int64_t task) {
@@ -88,7 +90,7 @@ Quantized<S> Quantize(Team& team, int64_t n_rows, const float* gradient, int n_g
   each_piece(2 * n_rows * S, [&](Piece& piece, int64_t first, int64_t n) {
     alignas(64) int32_t planes[S + 1][kPiece];
     alignas(64) uint32_t random[kPiece];
-    const uint32_t base = seed + static_cast<uint32_t>(first) * 0x9E3779B9u;
+    const uint32_t base = in.seed + static_cast<uint32_t>(first) * 0x9E3779B9u;
     for (int32_t i = 0; i < static_cast<int32_t>(n); ++i) random[i] = Hash(base, i);
     for (int s = 0; s <= S; ++s) {
       if (!input(s)) {

@@ -6,6 +6,7 @@
 #include "compact.h"
 #include "partition.h"
 #include "problem.h"
+#include "roots.h"
 #include "sampling.h"
 #include "team.h"
 
@@ -32,7 +33,7 @@ struct Workspace {
   }
 
   uintptr_t end;
-  typename Cells<S>::Cell* cells;
+  typename Cells<S>::Cell* cells;  // for a tree whose root was not counted ahead
   uint16_t *rows, *spare;
   Cumulative<S> *parts, *histograms;
   uint8_t* compact;
@@ -40,8 +41,8 @@ struct Workspace {
 
 template <int S>
 struct Sapling {
-  Sapling(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in)
-      : problem(problem), space(space), team(team), in(in), sampler(problem, Hash(~in.seed, 0)),
+  Sapling(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in, const Root<S>& root)
+      : problem(problem), space(space), team(team), in(in), root(root), sampler(problem, Hash(~in.seed, 0)),
         partition(problem.n_rows, team.size(), space.rows, space.spare) {}
 
   SplitFinder<S> Finder(const Leaf<S>& leaf) const { return SplitFinder<S>(rules, leaf.total, leaf.lower, leaf.upper); }
@@ -55,6 +56,7 @@ struct Sapling {
   const Workspace<S>& space;
   Team& team;
   const TreeInput in;
+  const Root<S> root;
   const Sampler sampler;
   Partition partition;
   SplitRules rules;

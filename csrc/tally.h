@@ -72,7 +72,7 @@ class Tally {
 
   // Adds a column's sorted entries to its `bins`, and says whether it may have had any.
   bool AddColumn(const Sapling<S>& tree, const SparseLayout& layout, uint32_t index, Slot* bins) const {
-    const Cell* const cells = tree.space.cells;
+    const Cell* const cells = tree.root.cells;
     if (whole_table_) {
       const Entries& entries = tree.problem.entries;
       const auto [begin, end] = entries.OfColumn(layout.columns[index]);
@@ -110,7 +110,7 @@ class Tally {
         const Partition::Run run = tree.partition.run(leaf, block, Partition::kCounted);
         const uint16_t* const rows = tree.partition.rows(block, run);
         const int64_t first = tree.partition.first_row(block), last = run.size - 1;
-        const Cell* const cells = tree.space.cells + first;
+        const Cell* const cells = tree.root.cells + first;
         const uint32_t* const starts = entries.row_starts + first;
         auto fetch_start = [&](int64_t i) { Prefetch(starts + rows[i]), Prefetch(cells + rows[i]); };
         auto fetch_values = [&](int64_t i) { Prefetch(values + starts[rows[i]]), Prefetch(values + starts[rows[i] + 1]); };
