@@ -32,7 +32,7 @@ class SplitFinder {
 
  public:
   SplitFinder(const SplitRules& rules, const Sums& total, float lower, float upper)
-      : node_(rules, total.of, lower, upper), bounded_(rules.bounded), n_rows_(total.of[N]) {
+      : node_(rules, total.of, lower, upper), bounded_(rules.bounded), n_rows_(total.of[N]), min_rows_(rules.min_rows) {
     best.gain = node_.least_gain();
   }
 
@@ -107,24 +107,37 @@ class SplitFinder {
  private:
   bool LeftIsLarger() const { return node_.LeftIsLarger(best.left.of[N]); }
 
+  // How many of `n` rising `values` are at most `limit`. It has no branch on the data.
+  static int64_t CountUpTo(const int32_t* values, int64_t n, int32_t limit) {
+    const int32_t* at = values;
+    for (; n > 0; n /= 2) at += (n - n / 2) & -int64_t{at[(n - 1) / 2] <= limit};
+    return at - values;
+  }
+
   // Scores every cut. If one beats `best`, records it there, all but its bins, and returns it; else returns -1.
   int Scan(const Cumulative& sums, const Sums without, int64_t n_bins, int direction, const CutGrid cuts, float cost, int column) {
     alignas(64) int32_t score[kBins];
     const NodeGain<S> node = node_;
-    const int32_t n_rows = n_rows_;
+    const int32_t* const count = sums.plane[N];
+    // Only these cuts leave enough rows on both sides, which in a small node is far from all.
+    const int32_t missing = without.of[N], most = std::min(n_rows_ - min_rows_ + missing, n_rows_ - 1);
+    const int64_t begin = CountUpTo(count, n_bins, min_rows_ + missing - 1) / 8 * 8;
+    const int64_t end = std::min((CountUpTo(count, n_bins, most) + 7) / 8 * 8, n_bins);
     int32_t top = 0;
-    auto score_all = [&](auto bounded) {
-      for (int64_t b = 0; b < n_bins; ++b) {
-        const auto left = [&](int p) { return sums.plane[p][b] - without.of[p]; };
-        const bool tried = (sums.plane[N][b] < n_rows) & cuts.Has(b);
+    auto score_all = [&](auto bounded, auto plain) {
+      for (int64_t b = begin; b < end; ++b) {
+        const auto left = [&](int p) { return sums.plane[p][b] - (plain() ? 0 : without.of[p]); };
+        const bool tried = plain() || ((count[b] <= most) & cuts.Has(b));
         score[b] = node.template Score<decltype(bounded)::value>(left, direction) & -int32_t{tried};
         top = std::max(top, score[b]);
       }
     };
-    bounded_ ? score_all(std::true_type()) : score_all(std::false_type());
+    if (bounded_) score_all(std::true_type(), std::false_type());
+    else if (missing || cuts.spacing > 1) score_all(std::false_type(), std::false_type());
+    else score_all(std::false_type(), std::true_type());
     const float gain = node.Gain(top, cost);
     if (top == 0 || !(gain > best.gain)) return -1;
-    const int cut = std::find(score, score + n_bins, top) - score;
+    const int cut = std::find(score + begin, score + end, top) - score;
     best.gain = gain;
     best.column = column;
     for (int p = 0; p < Sums::kPlanes; ++p) best.left.of[p] = sums.plane[p][cut] - without.of[p];
@@ -133,7 +146,7 @@ class SplitFinder {
 
   const NodeGain<S> node_;
   const bool bounded_;
-  const int32_t n_rows_;
+  const int32_t n_rows_, min_rows_;
 };
 
 }  // namespace jaxboost
