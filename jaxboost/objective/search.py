@@ -123,7 +123,7 @@ def rough_search(
     return _walk(measure, slope_at_zero, first, short_by, decide)
 
 
-def close_search(measure: Measure, slope_at_zero: Small, first: Small, tolerance: float) -> Small:
+def close_search(measure: Measure, slope_at_zero: Small, first: Small, tolerance: Small) -> Small:
     """Find each minimum, until its slope or its bracket has shrunk to `tolerance`."""
 
     def decide(old: Bracket, trial: Trial, new: Bracket) -> Bracket:
@@ -157,4 +157,5 @@ def power_of_two(values: Small) -> Small:
 
 def ratio(top: Small, bottom: Small) -> Small:
     """`top / bottom`, or 0 where `bottom` is not positive."""
-    return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), 0)
+    is_positive = bottom > 0
+    return xp.where(is_positive, top / xp.where(is_positive, bottom, 1), 0)

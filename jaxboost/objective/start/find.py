@@ -192,9 +192,9 @@ def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
 def _on_all_rows(land: Landscape, hooks: Hooks, sampled: Position) -> Position:
     """Finish a descent that was made on a sample."""
     if len(sampled.constant) > 1:
-        return descend(land, hooks, sampled, find_redundant=False)
+        return descend(land, hooks, sampled, from_sample=True)
     # The sample may have lacked a rare outcome, and so a minimum, which all the rows have.
-    position = descend(land, hooks, sampled._replace(held=xp.zeros_like(sampled.held)))
+    position = descend(land, hooks, sampled._replace(held=xp.zeros_like(sampled.held)), from_sample=True)
 
     def recall(position: Position) -> Position:
         there = _adapted(land, hooks, position)

@@ -8,7 +8,7 @@ from jaxboost.compiler.programs import Small, computed, fetched, while_loop, xp
 from jaxboost.objective.curvature import Nudges, evidence_of_curvature, read_hessian
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading
-from jaxboost.objective.search import power_of_two
+from jaxboost.objective.search import power_of_two, ratio
 from jaxboost.objective.start.landscape import Landscape
 
 BEND = 0.25  # over an output's width, the rows' slopes change by about this share
@@ -48,12 +48,24 @@ class _Tries(NamedTuple):
     done: Small
 
 
+def _sloped(land: Landscape, gradient: Small, last: Survey) -> Survey:
+    weight = fetched(land.objective.weight)
+    peak = (abs(gradient) / xp.where(weight > 0, weight, 1)[None]).max(1)
+    return last._replace(slope=land.total(gradient), pull=land.total(abs(gradient)), peak=peak)
+
+
+def carried_over(land: Landscape, here: Reading, directions: Small | None, last: Survey) -> Survey:
+    """A survey of other rows or a nearby constant, with the slopes of `here` and its curvature in proportion."""
+    found = _sloped(land, here.gradient if directions is None else directions.T @ here.gradient, last)
+    factor = ratio(found.pull, last.pull)
+    factors = factor if directions is None else xp.sqrt(factor[:, None] * factor[None])
+    return found._replace(bend=last.bend * factor, hessian=last.hessian * factors)
+
+
 def survey(land: Landscape, here: Reading, directions: Small | None, last: Survey) -> Survey:
     """Search for each direction's width, beginning at the `last` ones, and measure the Hessian over them."""
     gradient = here.gradient if directions is None else directions.T @ here.gradient
-    slope, pull = land.total(gradient), land.total(abs(gradient))
-    weight = fetched(land.objective.weight)
-    peak = (abs(gradient) / xp.where(weight > 0, weight, 1)[None]).max(1)
+    _, slope, pull, peak, *_ = _sloped(land, gradient, last)
 
     def measure(width: Small) -> Survey:
         nudges, apart = Nudges(directions, width, np.uint32(0)), 1 < len(width) <= MOST_MIXED_OUTPUTS
