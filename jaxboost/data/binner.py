@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 SAMPLE_ROWS = 200_000
+_ROWS_WORTH_THREADS = 10_000  # in a shorter column, most of the time is Python's
 _READ_AS_MISSING = frozenset(["NA", "N/A", "n/a", "None", "NULL", "null"])  # by pandas.read_csv, by default
 
 
@@ -126,7 +127,7 @@ class Binner:
             features = list(fit_numbers(_as_floats(stored), value_bins(max_bin)))
             for index in coded | _columns_past_floats(stored):
                 features[index] = fit_one(index)
-        elif table.keys is None and table.matrix is not None:
+        elif table.keys is None and table.matrix is not None and table.n_rows >= _ROWS_WORTH_THREADS:
             features = thread_map(fit_one, range(table.n_columns))
         else:
             features = list(map(fit_one, range(table.n_columns)))

@@ -1,6 +1,7 @@
 """Finding a category's known level for a value that may have been typed, or read from a file, in another way."""
 
 import collections
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -29,18 +30,25 @@ class LevelFinder:
     """
 
     def __init__(self, levels: Sequence[Level]) -> None:
+        self._levels = levels
         self._positions = {level: position for position, level in enumerate(levels)}
-        self._alike: dict[Level, list[int]] = collections.defaultdict(list)
-        self._read_as: dict[float, list[str]] = collections.defaultdict(list)
-        self._n_texts = self._n_numbers = 0
-        for position, level in enumerate(levels):
-            self._alike[_key(level)].append(position)
-            if isinstance(level, str):
-                self._n_texts += 1
-                if (number := _as_a_reader_would(level)) is not None:
-                    self._read_as[number].append(level)
-            elif level is not None:
-                self._n_numbers += 1
+        self._texts = [level for level in levels if isinstance(level, str)]
+        self._n_numbers = sum(level is not None for level in levels) - len(self._texts)
+
+    @functools.cached_property
+    def _alike(self) -> dict[Level, list[int]]:
+        alike = collections.defaultdict(list)
+        for position, level in enumerate(self._levels):
+            alike[_key(level)].append(position)
+        return alike
+
+    @functools.cached_property
+    def _read_as(self) -> dict[float, list[str]]:
+        read_as = collections.defaultdict(list)
+        for text in self._texts:
+            if (number := _as_a_reader_would(text)) is not None:
+                read_as[number].append(text)
+        return read_as
 
     def find(self, value: Level) -> int:
         """The level's position, or `UNSEEN`."""
@@ -48,7 +56,7 @@ class LevelFinder:
 
     def find_alike(self, value: Level) -> int:
         """The position of the only level that is `value` but for its spelling, or `UNSEEN`."""
-        if not (self._n_texts or self._n_numbers):  # spares a column of identifiers the folding of every row
+        if not (self._texts or self._n_numbers):  # spares a column of identifiers the folding of every row
             return UNSEEN
         alike = self._alike.get(_key(value), [])
         if not alike and isinstance(value, bool):
@@ -66,7 +74,7 @@ class LevelFinder:
                 self._check_number(value)
 
     def _check_text(self, text: str) -> None:
-        if self._n_texts or not self._n_numbers or not text.strip():
+        if self._texts or not self._n_numbers or not text.strip():
             return
         if isinstance(_key(text), str) and self.find_alike(text) == UNSEEN:
             raise ValueError(_change_of_type(text))
@@ -77,7 +85,7 @@ class LevelFinder:
         if len(sources) > 1 or (sources and not found):
             spellings = " or ".join(map(repr, sources[:3]))
             raise ValueError(f"{_change_of_type(number)} That may be {spellings} after a reader guessed its type.")
-        mostly_words = 2 * len(self._read_as) < self._n_texts and not self._n_numbers
+        mostly_words = 2 * len(self._read_as) < len(self._texts) and not self._n_numbers
         if mostly_words and not found:
             raise ValueError(_change_of_type(number))
 
