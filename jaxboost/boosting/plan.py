@@ -101,8 +101,8 @@ def make_plan(config: Config, data: Dataset, n_outputs: int, kernels: Kernels) -
         subsample=number("subsample"),
         seed=number("random_state", np.uint32),
         grow=GrowSettings(*map(number, GrowSettings._fields)),
-        monotone=None if monotone is None else jnp.asarray(_padded(monotone, n_columns)),
-        groups=jnp.asarray(_padded(_interaction_groups(config.interaction_constraints, binner), n_columns)),
+        monotone=None if monotone is None else jax.device_put(_padded(monotone, n_columns)),
+        groups=jax.device_put(_padded(_interaction_groups(config.interaction_constraints, binner), n_columns)),
         turns=_turns(binner, n_columns),
         shape=_tree_shape(config, kernels, len(data.rows.weight), dense_width(data.rows.table, binner, kernels)),
         solver=get_solver(config.leaf_solver, config.leaf_steps),
@@ -137,8 +137,8 @@ def for_added_columns(plan: Plan, n_own: int, n_columns: int, group: int | None)
         groups[group, n_own:] = True
     return replace(
         plan,
-        monotone=None if plan.monotone is None else jnp.asarray(widened(plan.monotone)),
-        groups=jnp.asarray(groups),
+        monotone=None if plan.monotone is None else jax.device_put(widened(plan.monotone)),
+        groups=jax.device_put(groups),
         turns=plan.turns and Turns(widened(plan.turns.place), widened(plan.turns.span, 1)),
     )
 

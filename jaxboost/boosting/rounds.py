@@ -282,6 +282,8 @@ def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Sm
 
 
 def _with_metrics(problem: Problem, carry: Carry, scores: Array, totals: Small) -> Small:
+    if not problem.metrics:
+        return (totals / carry.sizes)[None]
     loss = carry.applied_to(problem.objective, carry.parameters)
     scene = Scene(loss, scores, problem.rows.part, problem.plan.n_parts)
     return xp.asarray([totals / carry.sizes, *(metric.by_part(scene) for metric in problem.metrics)])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -93,7 +94,7 @@ class Report(NamedTuple):
 
 def zero_scores(problem: Problem) -> Array:
     shape, dtype = (problem.plan.n_outputs, len(problem.rows.weight)), problem.rows.weight.dtype
-    return jnp.asarray(np.zeros(shape, dtype)) if on_host() else jnp.zeros(shape, dtype)
+    return jax.device_put(np.zeros(shape, dtype)) if on_host() else jnp.zeros(shape, dtype)
 
 
 def landscape(problem: Problem, base: Array) -> Landscape:

@@ -57,7 +57,7 @@ class _Value(NamedTuple):
     by_row: bool = False  # if so, rows are the last axis
 
 
-def _computed_once(values: Array) -> Array:
+def computed_once(values: Array) -> Array:
     """`values`, which XLA will store rather than recompute for each use.
 
     Its CPU compiler (0.10 to 0.12) fuses through `optimization_barrier`, but never repeats a division, and cannot
@@ -88,7 +88,7 @@ def _on_rows(equation: JaxprEqn, *inputs: _Value) -> list[_Value]:
         for axis in sorted(equation.params["axes"], reverse=True):
             pieces = [jax.lax.index_in_dim(result, i, axis, keepdims=False) for i in range(result.shape[axis])]
             result = functools.reduce(_REDUCTIONS[name], pieces)
-        return [_Value(_computed_once(result), True)]
+        return [_Value(computed_once(result), True)]
     if name == "broadcast_in_dim":
         axes = (*equation.params["broadcast_dimensions"], len(shape) - 1)
         return [_Value(jax.lax.broadcast_in_dim(arrays[0], shape, axes), True)]

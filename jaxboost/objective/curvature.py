@@ -170,10 +170,16 @@ def _blended(kernels: Kernels, found: Curvature, secants: Array, unit: Array, nu
     tied targets do, they would otherwise all keep the same gradient and no split could tell them apart.
     """
     gradient, trusted = found.gradient, found.trusted[:, None]
-    pull, bend = kernels.row_sums(abs(gradient)), kernels.row_sums(abs(secants))
-    flat_share = held_fixed(ratio(kernels.row_sums(jnp.where(secants == 0, abs(gradient), 0)), pull))[:, None]
-    mean = ratio(jnp.maximum(bend, _NUDGE * pull / nudges.sizes), kernels.row_sums(unit))[:, None]
-    diagonal = abs(secants) * (1 - flat_share) + unit * mean * jnp.maximum(flat_share, _FLOOR)
+
+    def measured(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        pull, bend = kernels.row_sums(abs(gradient)), kernels.row_sums(abs(secants))
+        flat_share = held_fixed(ratio(kernels.row_sums(jnp.where(secants == 0, abs(gradient), 0)), pull))
+        mean = ratio(jnp.maximum(bend, _NUDGE * pull / nudges.sizes), kernels.row_sums(unit))
+        return 1 - flat_share, mean * jnp.maximum(flat_share, _FLOOR)
+
+    unused = jnp.zeros(len(gradient), gradient.dtype)
+    own_share, common = when(~trusted.all() if kernels.branches_freely else True, measured, (unused, unused))
+    diagonal = abs(secants) * own_share[:, None] + unit * common[:, None]
     halfway = secants * _signs(nudges.seed, 0, len(secants), secants) * nudges.sizes[:, None] / 2
     tree_gradient = gradient + jnp.where(trusted, 0, halfway)
     return found._replace(tree_gradient=tree_gradient, diagonal=jnp.where(trusted, found.diagonal, diagonal))
@@ -202,11 +208,7 @@ def _summarised(
     coupling = None if hessian is None or nudges.directions is None else kernels.row_sums(hessian)
     diagonal = jnp.where(trusted[:, None], secants.clip(0), unit)
     found = Curvature(gradient, None, diagonal, trusted, hessian if whole else None, coupling)
-    if not blend:
-        return found
-    found = found._replace(tree_gradient=gradient)
-    is_needed = ~trusted.all() if kernels.branches_freely else True
-    return when(is_needed, lambda found: _blended(kernels, found, secants, unit, nudges), found)
+    return _blended(kernels, found, secants, unit, nudges) if blend else found
 
 
 def _curvature(site: Site, sizes: Small, *, apart: bool, blend: bool, whole: bool) -> Curvature:

@@ -40,7 +40,7 @@ def rises(before: Reading, after: Reading, jumps: Small | None = None) -> Small:
     """
     rise = after.values - before.values
     by_slopes = ((before.gradient + after.gradient) * (after.scores - before.scores)).sum(0) / 2
-    doubt = 4 * np.finfo(rise.dtype).eps * abs(before.values)
+    doubt = 4 * np.finfo(rise.dtype).eps * abs(after.values)
     rise = rise + held_fixed(xp.clip(by_slopes - rise, -doubt, doubt))
     return rise if jumps is None else xp.where(jumps, by_slopes, rise)
 

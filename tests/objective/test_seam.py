@@ -51,7 +51,7 @@ def test_xla_would_still_repeat_a_sum_over_outputs_for_each_of_them(monkeypatch)
         return mapped.lower(np.ones((16, 1000), np.float32)).compile().cost_analysis()["flops"]
 
     stored = operations()
-    monkeypatch.setattr("jaxboost.compiler.batching._computed_once", lambda values: values)
+    monkeypatch.setattr("jaxboost.compiler.batching.computed_once", lambda values: values)
     assert stored < operations()
 
 

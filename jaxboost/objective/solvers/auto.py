@@ -44,7 +44,7 @@ def _solve(leaves: Leaves) -> tuple[Small, Small]:
     typical_steps = fixed.greatest(abs(fixed.direction) / geometry.typical_step[:, None])
     endless = _ENDLESS * xp.maximum(first, ratio(xp.ones_like(first), fixed.greatest(abs(fixed.direction))))
     few_rows = xp.minimum(_FEW_ROWS, leaves.count[0].sum() // 20)
-    is_small = fixed.greatest(xp.broadcast_to(leaves.count, direction.shape)) < few_rows
+    is_small = fixed.greatest(leaves.count) < few_rows
 
     def suffices(found: Bracket) -> Small:
         gain = steepness * found.estimate

@@ -6,14 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.compiler.batching import computed_once
 from jaxboost.compiler.implicit import saved, with_derivative_of
-from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, when, while_loop, xp
+from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, piece, when, while_loop, xp
 from jaxboost.kernels import Kernels
 from jaxboost.objective.seam import Reading, rises
 from jaxboost.objective.search import RETREAT
 from jaxboost.objective.solvers.leaves import Leaves, counted
 
 _RETREATS = 3  # after these, a step that still fails is not taken
+# XLA copies a reading that a loop both begins from and compares with. From this many scores, that costs more than
+# compiling the first attempt apart.
+_COPIES_COST = 2**19
 
 
 class Parts(NamedTuple):
@@ -51,7 +55,7 @@ def _sums(
     n_leaves: int,
     n_parts: int,
 ) -> list[Array]:
-    changes = rises(before, there)
+    changes = computed_once(rises(before, there))
     judged = changes if jumps is None else rises(before, there, jumps)
     by_leaf = kernels.leaf_sums(counted(judged[None], roles), leaf[:1], n_leaves)
     return [by_leaf, *sum_by_part(kernels, there.values, changes, part, n_parts)]
@@ -70,7 +74,7 @@ def _failures(leaves: Leaves, landing: Landing, whole_trees: bool) -> Small:
     if whole_trees or leaves.site.objective.couples_rows:
         return xp.full(shape, ~(rise <= 0))
     if leaves.share_a_tree:
-        return xp.broadcast_to(~(landing.leaf_rises <= 0), shape)
+        return ~(landing.leaf_rises <= 0)
 
     def undefined_leaves(_: Small) -> Small:
         return ~xp.isfinite(leaves.changes(landing.reading, with_rise=False)[1])
@@ -90,6 +94,8 @@ def land_safely(leaves: Leaves, values: Small, parts: Parts, *, whole_trees: boo
 
     With `whole_trees`, all of a tree's leaves are shortened alike, which keeps their order. Also returns the values.
     """
+    first_apart = leaves.site.here.scores.size >= _COPIES_COST and not on_host()
+    values = computed_once(values) if first_apart else values  # else XLA works out a leaf's value for each of its rows
     fixed, fixed_values, fixed_parts = held_fixed((leaves, values, parts))
 
     def attempt(last: _Attempt) -> _Attempt:
@@ -100,6 +106,7 @@ def land_safely(leaves: Leaves, values: Small, parts: Parts, *, whole_trees: boo
         return _Attempt(last.count + 1, xp.where(failed, shortened, last.shares), landing, failed.any())
 
     nowhere = Landing(fixed.site.here, fixed_values[:1], fixed_parts.sizes, fixed_parts.sizes)
-    last = while_loop(lambda last: last.failed, attempt, _Attempt(np.int32(0), xp.ones_like(values), nowhere, np.True_))
+    first = _Attempt(np.int32(0), xp.ones_like(values), nowhere, np.True_)
+    last = while_loop(lambda last: last.failed, attempt, attempt(first) if first_apart else first)
     values = saved(last.shares) * values
     return values, with_derivative_of(lambda problem: land(*problem), (leaves, values, parts), last.landing)

@@ -135,7 +135,7 @@ class Line(NamedTuple):
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        return (0,) * self.pooling.outputs + (1,) * self.pooling.leaves
+        return (0,) * (self.pooling.outputs and len(self.direction) > 1) + (1,) * self.pooling.leaves
 
     def greatest(self, per_value: Small) -> Small:
         """The greatest among the values that share each step size."""
