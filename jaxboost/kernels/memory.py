@@ -1,8 +1,10 @@
 """Giving memory back, and saying how much was needed when a device runs out."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,12 @@ def release_scratch() -> int:
     """Free the memory that the native grower keeps from one tree to the next. Returns its size in bytes."""
     native = library()
     return native.jaxboost_release_scratch() if native else 0
+
+
+def return_freed_memory() -> None:
+    """Give the system what glibc keeps of freed memory, for each thread that once used it. Other allocators do so."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def capacity(device: jax.Device | None) -> int | None:

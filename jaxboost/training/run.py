@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable
 from itertools import compress
 from typing import NamedTuple, TypeVar
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.stages import Wrapped
 
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.driving import host_can_drive, inlining_pays, settled
@@ -17,7 +19,7 @@ from jaxboost.boosting.rounds import boost_round
 from jaxboost.boosting.setup import forest_of
 from jaxboost.boosting.state import Carry, Problem, Report
 from jaxboost.compiler.programs import Small, fetched, from_host, program
-from jaxboost.kernels.memory import explain_exhaustion
+from jaxboost.kernels.memory import explain_exhaustion, return_freed_memory
 from jaxboost.model.model import Model
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Parameters
@@ -29,6 +31,7 @@ from jaxboost.trees.forest import Forest
 T = TypeVar("T")
 
 MOST_ROUNDS_AT_ONCE = 32
+_compiled: weakref.WeakSet[Wrapped] = weakref.WeakSet()
 
 
 class Record(NamedTuple):
@@ -141,12 +144,20 @@ class Run:
         self.fields = {n: fields for n, fields in self.fields.items() if n in (best_rounds, self.n_rounds)}
 
     def _advance_inlined(self, count: int) -> _Entry:
-        arguments = self.problem, self.carry, np.int32(count)
-        compiled = program(_rounds_inlined, *arguments, donate=(1,))
-        with explain_exhaustion("Training", arguments, compiled):
-            self.carry, done, log = compiled(*arguments)
+        rounds = program(_rounds_inlined, self.problem, self.carry, np.int32(count), donate=(1,))
+        with explain_exhaustion("Training", (self.problem, self.carry, np.int32(count)), rounds):
+            if self.is_one_cpu_program and rounds not in _compiled:
+                self._compile(rounds)
+            self.carry, done, log = rounds(self.problem, self.carry, np.int32(count))
             done = int(done)
         return jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
+
+    def _compile(self, rounds: Wrapped) -> None:
+        """Compiling takes over 100 MiB for a moment, which should not add to what comes before and after it."""
+        return_freed_memory()
+        self.carry = rounds(self.problem, self.carry, np.int32(0))[0]
+        return_freed_memory()
+        _compiled.add(rounds)
 
     def _gather_reports(self) -> None:
         if self._reports:
