@@ -17,6 +17,8 @@ from jaxboost.training.run import MOST_ROUNDS_AT_ONCE, Record, Run
 from jaxboost.training.stopping import EarlyStopping
 
 _SECONDS_AT_ONCE = 2.0  # how long progress and Ctrl-C may wait
+# Each call maps its temporaries afresh, which in a large fit costs about a round. So slow rounds may keep them waiting.
+_FEWEST_AT_ONCE, _MOST_SECONDS_AT_ONCE = 16, 8.0
 
 
 def train(
@@ -85,7 +87,9 @@ def _advanced(runs: Sequence[Run], count: int) -> list[Record]:
 
 def _rounds_at_once(count: int, seconds: float) -> int:
     """The number of rounds to run next, given that the last `count` took `seconds`."""
-    return int(np.clip(count * _SECONDS_AT_ONCE / seconds, 1, MOST_ROUNDS_AT_ONCE))
+    each = seconds / count
+    wanted = max(_SECONDS_AT_ONCE / each, min(_FEWEST_AT_ONCE, _MOST_SECONDS_AT_ONCE / each))
+    return int(np.clip(wanted, 1, MOST_ROUNDS_AT_ONCE))
 
 
 @np.errstate(invalid="ignore")
