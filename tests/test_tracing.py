@@ -271,3 +271,12 @@ def test_a_fit_works_under_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         strict = jb.fit(X, Y, Shifted(), n_estimators=3)
     np.testing.assert_array_equal(strict.predict(X), jb.fit(X, Y, Shifted(), n_estimators=3).predict(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "jitted"])
+def test_a_loss_that_closes_over_a_numpy_array_is_traced_in_either_precision(wrap):
+    grid = np.linspace(-1, 1, 5)
+    loss = wrap(lambda raw, y: jnp.log(jnp.cosh(grid + raw - y)).sum())
+    for unit, dtype in (200, np.float64), (1, np.float32):
+        model = jb.fit(X, unit * X[:, 0].clip(-1, 1), loss, n_estimators=30)
+        assert model.values.dtype == dtype and np.corrcoef(model.predict(X), X[:, 0].clip(-1, 1))[0, 1] > 0.99

@@ -19,6 +19,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.tree_util import PyTreeDef
 
+from jaxboost.compiler.closures import traced_afresh
 from jaxboost.compiler.failures import without_raising
 from jaxboost.compiler.jaxprs import CUSTOM_RULES, equations, has_users_rule, interpret
 from jaxboost.compiler.pytrees import is_key
@@ -113,11 +114,9 @@ class Traced:
 def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     """Trace `function` for arguments shaped like `examples`."""
     shapes = jax.tree.map(lambda example: jax.ShapeDtypeStruct(example.shape, example.dtype), examples)
-    closed, returned = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*shapes)
-    jaxpr = without_raising(closed.jaxpr)
+    closed, returned = traced_afresh(function, *shapes)
+    jaxpr, constants = without_raising(closed.jaxpr), tuple(closed.consts)
     with jax.core.eval_context():
-        # A NumPy array is copied: it may be edited later, and JAX remembers the precision that it first gave an array.
-        constants = tuple(c if isinstance(c, Array) else jax.device_put(np.array(c)) for c in closed.consts)
         results = jax.tree.structure(returned)
         description = _describe_jaxpr(jaxpr), results
     key = key_of(description)

@@ -1,0 +1,72 @@
+"""Tracing a function that closes over NumPy arrays, first in one precision and then in another.
+
+JAX (0.10 to 0.12) converts such an array once, and reuses the result for as long as anything holds it, even in the
+other precision. The second trace then has a float32 array where its operations expect float64, or the reverse.
+"""
+
+import gc
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, check_jaxpr
+
+from jaxboost.compiler.jaxprs import equations, replaced
+
+
+def _called(equation: JaxprEqn) -> Iterator[Any]:
+    return (each for each in jax.tree.leaves(equation.params) if hasattr(each, "eqns"))
+
+
+def _holds_numpy(closed: ClosedJaxpr) -> bool:
+    traces = [closed, *(called for equation in equations(closed) for called in _called(equation))]
+    return any(not isinstance(value, Array) for each in traces for value in getattr(each, "consts", ()))
+
+
+def _with_copies(closed: Any, copy: Callable[[Any], Array]) -> Any:
+    """A trace, or a parameter of an equation, that does not hold what JAX converted."""
+    if type(closed) is tuple:
+        return tuple(_with_copies(each, copy) for each in closed)
+    if not hasattr(closed, "eqns") or not _holds_numpy(closed):
+        return closed
+
+    def with_copies(equation: JaxprEqn) -> JaxprEqn:
+        return equation.replace(params={name: _with_copies(value, copy) for name, value in equation.params.items()})
+
+    closed = replaced(closed, lambda equation: any(map(_holds_numpy, _called(equation))), with_copies)
+    return ClosedJaxpr(closed.jaxpr, list(map(copy, closed.consts))) if getattr(closed, "consts", None) else closed
+
+
+def _copier() -> Callable[[Any], Array]:
+    """Each array gets one copy, so that operations on the same array can still be seen to be equal."""
+    copies: dict[int, Array] = {}
+
+    def copy(value: Any) -> Array:
+        if id(value) not in copies:
+            with jax.core.eval_context():
+                copies[id(value)] = value if isinstance(value, Array) else jax.device_put(np.array(value))
+        return copies[id(value)]
+
+    return copy
+
+
+def traced_afresh(function: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Any]:
+    """A trace of `function` and the shapes that it returns. It has copies of any NumPy arrays, which may change."""
+
+    def traced() -> tuple[ClosedJaxpr, Any]:
+        closed, returned = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*arguments)
+        if _holds_numpy(closed):
+            check_jaxpr(closed.jaxpr)
+        return _with_copies(closed, _copier()), returned
+
+    try:
+        return traced()
+    except TypeError as error:
+        if not re.search(r"t32.*t64|t64.*t32", str(error)):
+            raise
+    jax.clear_caches()  # among which a `jit` of the user's holds the array
+    gc.collect()
+    return traced()
