@@ -106,3 +106,18 @@ def test_native_and_xla_grow_the_same_trees(family):
             else:  # as when two columns part a few rows alike, but with the sides swapped
                 n_tied += 1
     assert n_splits > 2 * family.n_cases and n_tied <= 0.25 * family.n_cases * family.n_trees
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_trees_whose_roots_are_counted_together_are_those_that_grow_alone(seed):
+    rng = np.random.default_rng(seed)
+    family = Family(TreeShape(8), 1, 50_000, int(rng.choice([11, 37])), n_trees=int(rng.choice([2, 3, 5, 9])))
+    table = random_table(rng, family)
+    table = table._replace(n_bins=np.maximum(table.n_bins, 2))
+    growth = random_growth(rng, family, table)
+    growth = growth._replace(settings=growth.settings._replace(colsample_bytree=np.float32(rng.choice([1, 0.9]))))
+    together = grow_compiled(CpuKernels(), table, growth, family.shape)
+    for index in range(family.n_trees):
+        own = {name: getattr(growth, name)[index : index + 1] for name in ("gradient", "curvature", "seeds")}
+        alone = grow_compiled(CpuKernels(), table, growth._replace(**own), family.shape)
+        jax.tree.map(lambda all, one, i=index: np.testing.assert_array_equal(all[i], one[0]), together, alone)
