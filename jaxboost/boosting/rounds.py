@@ -26,7 +26,7 @@ from jaxboost.objective.curvature import (
     Site,
 )
 from jaxboost.objective.directions import along, refined
-from jaxboost.objective.kinds import BATCH
+from jaxboost.objective.kinds import BATCH, Kind, Targets
 from jaxboost.objective.learned import as_vector, improvement, lone_numbers, shifted, with_vector
 from jaxboost.objective.seam import Objective, Reading
 from jaxboost.objective.search import ratio
@@ -72,10 +72,10 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
         directions = carry.geometry.directions
         shift = shift if directions is None else xp.linalg.solve(directions, shift)
         shrunk = shrunk + xp.where(leaves.count > 0, shift[:, None], 0)
-    after, losses, changes = _scored(problem, _trained(problem, whole, after), landing)
+    after, losses, changes, undefined = _scored(problem, _trained(problem, whole, after), landing)
     healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
     shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
-    return after, Report(trees, shrunk, directions, grown.leaf_weight, losses, changes, pace, healthy)
+    return after, Report(trees, shrunk, directions, grown.leaf_weight, losses, changes, undefined, pace, healthy)
 
 
 @piece
@@ -270,15 +270,26 @@ def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:
     return reference.values_by_part(landed.scores, problem.rows.part, problem.plan.reported_parts[1:], trained)
 
 
-def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Small, Small]:
-    """The mean loss and each metric on each part of the rows, and the loss's changes."""
-    part, n_parts, kernels = problem.rows.part, problem.plan.n_parts, problem.objective.kernels
-    scores, totals, changes = carry.reading.scores, landing.totals, landing.changes
+@piece
+def _undefined(kernels: Kernels, values: Array, targets: Targets, part: Array, *, kind: Kind, n_parts: int) -> Array:
+    return part_sums(kernels, jnp.where(jnp.isfinite(values), 0, kind.shares(targets)), part, n_parts=n_parts)
+
+
+def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Small, Small, Small]:
+    """The carry, and a `Report`'s `losses`, `changes` and `undefined`."""
+    part, n_parts, objective = problem.rows.part, problem.plan.n_parts, problem.objective
+    (scores, values, *_), totals, changes = carry.reading, landing.totals, landing.changes
     if problem.loss_changes:
-        values = _reported(problem, carry.applied_to(problem.objective, carry.reference), carry.reading)
-        totals, changes = fetched(_totals_and_changes(kernels, values, carry.reported, part, n_parts=n_parts))
+        values = _reported(problem, carry.applied_to(objective, carry.reference), carry.reading)
+        totals, changes = fetched(_totals_and_changes(objective.kernels, values, carry.reported, part, n_parts=n_parts))
         carry = carry._replace(reported=values)
-    return carry, _with_metrics(problem, carry, scores, totals), changes / carry.sizes
+
+    def counted(_: Small) -> Small:
+        arguments = held_fixed((objective.kernels, values, objective.targets, part))
+        return fetched(_undefined(*arguments, kind=objective.kind, n_parts=n_parts))
+
+    undefined = when(~xp.isfinite(totals).all(), counted, np.zeros(n_parts, totals.dtype))
+    return carry, _with_metrics(problem, carry, scores, totals), changes / carry.sizes, undefined / carry.sizes
 
 
 def _with_metrics(problem: Problem, carry: Carry, scores: Array, totals: Small) -> Small:

@@ -88,6 +88,7 @@ class Report(NamedTuple):
     weight: Small | None  # (T, L) the sum of the sample weights in each leaf, if there are any
     losses: Small  # (1 + metrics, parts) after the round
     changes: Small  # (parts,) in the mean loss, summed row by row, so that a few huge or undefined values hide nothing
+    undefined: Small  # (parts,) the share of the rows whose loss is not finite
     pace: Small | None  # (K,)
     healthy: Small  # whether the gradients and the training loss were finite
 

@@ -38,7 +38,9 @@ def train(
     def follow(records: Sequence[Record]) -> dict[str, np.ndarray]:
         if stopping is not None:
             steady = _mean_history(lead.setup, [each.steady for each in records], with_held_out)
-            stopping.follow(steady[stopping.curve_name(watched)], steady[watched])
+            part = HELD_OUT if with_held_out else lead.setup.parts[watched]
+            undefined = np.mean([each.undefined[:, part] for each in records], axis=0)
+            stopping.follow(steady[stopping.curve_name(watched)], steady[watched], undefined)
         for run in runs:
             run.keep_fields(stopping.best_rounds if stopping else None)
         return _mean_history(lead.setup, [each.losses for each in records], with_held_out)

@@ -39,6 +39,7 @@ class Record(NamedTuple):
 
     losses: np.ndarray  # (1 + metrics, parts)
     steady: np.ndarray  # the same in float64, with the loss summed from its changes: what early stopping follows
+    undefined: np.ndarray  # (parts,) as in `Report`
     paces: np.ndarray | None
 
 
@@ -133,7 +134,7 @@ class Run:
         self._reports.append(log.report)
         if sum(len(each.values) for each in self._reports) >= MOST_ROUNDS_AT_ONCE:
             self._gather_reports()
-        self._records.append(Record(log.report.losses, self._steady(log.report), log.report.pace))
+        self._records.append(Record(log.report.losses, self._steady(log.report), log.report.undefined, log.report.pace))
         for index in range(0 if log.fields is None else count):
             self.fields[self.n_rounds + index + 1] = jax.tree.map(operator.itemgetter(index), log.fields)
         self.n_rounds += count
@@ -177,7 +178,7 @@ class Run:
         """That of all the rounds so far."""
         if not self._records:
             empty = np.zeros((0, 1 + len(self.problem.metrics), self.problem.plan.n_parts), self.data.layout.dtype)
-            return Record(empty, empty, None)
+            return Record(empty, empty, empty[:, 0], None)
         self._records = [_joined(self._records)]
         return self._records[0]
 
@@ -241,7 +242,8 @@ class Run:
 
         try:
             self.carry = jax.tree.map(_placed_like, self.carry, saved("carry", self.carry))
-            self._records = [Record(state["record/losses"], state["record/steady"], state.get("record/paces"))]
+            losses, steady, undefined = (state[f"record/{name}"] for name in ("losses", "steady", "undefined"))
+            self._records = [Record(losses, steady, undefined, state.get("record/paces"))]
             like = Fields(self._start.parameters, 0 if any(self.problem.hooks.learned) else None)
             self.fields = saved("fields", dict.fromkeys(state["rounds of fields"].tolist(), like))
             rounds = {name: state.get(f"forest/{name}") for name in ("values", "directions", "weight")}

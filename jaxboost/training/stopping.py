@@ -4,6 +4,7 @@ import numpy as np
 
 MOST_ROUNDS = 3000
 _NEGLIGIBLE = 1e-6  # of the improvement so far
+_MAY_BE_UNDEFINED = 0.002  # of the rows; at the edge of a bounded support, the best model loses a few new ones
 
 
 class _Descent:
@@ -36,7 +37,7 @@ class EarlyStopping:
         self.curve: list[float] = []
         self.best_rounds = 0
         self._best = np.inf, np.inf  # the value, and the loss beside it
-        self._last_real_gain = 0
+        self._last_real_gain, self._most_undefined = 0, 1.0
         self._values, self._losses = _Descent(), _Descent()
 
     @property
@@ -71,11 +72,17 @@ class EarlyStopping:
             "of rounds. Look for targets outside the loss's domain; jaxboost.check_loss(loss, y) finds them."
         )
 
-    def follow(self, values: np.ndarray, losses: np.ndarray | None = None) -> None:
-        """Take in the next rounds' values, and if those are a metric's, their `losses`."""
-        for value, loss in zip(values.tolist(), (values if losses is None else losses).tolist(), strict=True):
+    def follow(self, values: np.ndarray, losses: np.ndarray, undefined: np.ndarray) -> None:
+        """Take in the next rounds' values, their `losses`, and the shares of the rows whose loss was `undefined`.
+
+        The losses leave those rows out. A model that makes more than a few of them is no good, whatever the rest gain.
+        """
+        for value, loss, share in zip(values.tolist(), losses.tolist(), undefined.tolist(), strict=True):
+            if not self.curve:
+                self._most_undefined = share + _MAY_BE_UNDEFINED
             if not self.stopped:
-                self._update(self._sign * value, loss)
+                is_ruled_out = self.metric is None and share > self._most_undefined
+                self._update(np.inf if is_ruled_out else self._sign * value, loss)
 
     def _update(self, value: float, loss: float) -> None:
         self.curve.append(value)

@@ -69,7 +69,7 @@ def test_a_metric_that_is_level_at_first_does_not_stop_the_fit():
 
 def test_a_level_metric_stops_where_the_loss_does():
     stopping = EarlyStopping(2, "accuracy", higher_is_better=True)
-    stopping.follow(np.array([0.5, 0.7, 0.7, 0.7, 0.7, 0.7, 0.9]), np.array([9, 8, 7, 6, 7, 8, 1.0]))
+    stopping.follow(np.array([0.5, 0.7, 0.7, 0.7, 0.7, 0.7, 0.9]), np.array([9, 8, 7, 6, 7, 8, 1.0]), np.zeros(7))
     assert stopping.stopped and stopping.chosen_rounds() == 4
 
 
