@@ -10,6 +10,7 @@ Usage: python any_loss.py [--alone] [--seed N] [CASE...]
 import argparse
 import time
 
+import awkward_losses  # noqa: F401  (it adds to CASES)
 import jax
 import jax.numpy as jnp
 import lightgbm

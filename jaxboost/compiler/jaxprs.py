@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 T = TypeVar("T")
@@ -62,6 +63,13 @@ def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
         for parameter in jax.tree.leaves(equation.params):
             if hasattr(parameter, "eqns"):
                 yield from equations(parameter)
+
+
+def literal_numbers(jaxpr: Jaxpr) -> set[float]:
+    """The finite real numbers that are written in a trace."""
+    values = (atom.val for equation in equations(jaxpr) for atom in equation.invars if isinstance(atom, Literal))
+    arrays = (np.asarray(value) for value in values if np.ndim(value) == 0)
+    return {float(each) for each in arrays if each.dtype.kind in "iuf" and np.isfinite(each)}
 
 
 def replaced(jaxpr: J, is_old: Callable[[JaxprEqn], bool], new: Callable[[JaxprEqn], JaxprEqn]) -> J:

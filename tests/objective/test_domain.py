@@ -149,3 +149,39 @@ def test_rows_that_a_round_does_not_sample_stay_in_the_domain_too():
         X, y, lambda raw, y: y - raw - jnp.log(y - raw) / 9, n_estimators=30, learning_rate=1.0, subsample=0.3
     )
     assert (model.predict(X) < y + 1e-6).all() and np.isfinite(model.history["train"]).all()
+
+
+def test_each_of_many_outputs_gets_its_own_link():
+    def loss(raw, y):
+        rates, means = raw[:20], raw[20:]
+        return (rates - y[:20] * jnp.log(rates)).sum() + ((means - y[20:]) ** 2).sum()
+
+    y = np.random.default_rng(0).poisson(np.exp(signal(X) / 2)[:, None], (len(X), 40)).astype(float)
+    model = jb.fit(X, y, loss, n_outputs=40, n_estimators=20)
+    np.testing.assert_array_equal(model.forest.domain[0], np.repeat([0, -np.inf], 20))
+    assert model.predict(100 * X_NEW)[:, :20].min() > 0
+
+
+def mixture(raw, y):
+    return -jnp.log((1 - raw) * jnp.exp(-(y**2) / 2) + raw * jnp.exp(-((y - 2) ** 2) / 2))
+
+
+def test_a_mixture_s_bare_weight_is_a_probability():
+    random = np.random.default_rng(0)
+    model = jb.fit(X, random.normal(2.0 * (random.random(len(X)) < expit(signal(X)))), mixture, n_estimators=20)
+    np.testing.assert_array_equal(model.forest.domain[:, 0], [0, 1])
+
+
+def test_the_rounds_stop_before_many_held_out_rows_leave_the_domain():
+    def loss(raw, y):  # below 0% cured, a death is ever more likely and a survivor's chance is soon negative
+        cured, survival = raw / 100, jnp.exp(-y["years"])
+        return -jnp.log(jnp.where(y["died"], (1 - cured) * survival, cured + (1 - cured) * survival))
+
+    def drawn(X, random):
+        years = np.where(random.random(len(X)) < expit(signal(X) - 1), np.inf, random.exponential(size=len(X)))
+        end = random.uniform(1, 4, len(X))
+        return {"years": np.minimum(years, end), "died": years < end}
+
+    random = np.random.default_rng(0)
+    model = jb.fit(X, drawn(X, random), loss)
+    assert np.isnan(loss(model.predict(X_NEW), drawn(X_NEW, random))).mean() < 0.005

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
 import scipy.stats
 from jax.scipy import stats
 from jax.scipy.special import gammaln
@@ -181,3 +182,36 @@ def test_a_divisor_is_found_on_either_side_of_its_pole(slope):
     y = np.log(dose / 200) / slope + random.normal(0, 0.1, 500)
     start = start_of(lambda raw, y: (y[0] - jnp.log(y[1] / raw[0]) / raw[1]) ** 2, (y, dose), 2)
     np.testing.assert_allclose(start, [200, slope], rtol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrow_domain_far_from_the_targets_is_found_between_the_loss_s_own_numbers(seed):
+    random = np.random.default_rng(seed)
+    low = float(random.choice([-1, 1]) * random.uniform(300, 5000))
+    high, ends, y = low + 40, np.array([low, low + 40]), random.normal(0.5, 0.2, 200)
+    written = lambda raw, y: (jnp.log((raw - low) / (high - raw)) - y) ** 2  # noqa: E731
+    closed_over = lambda raw, y: (jnp.log(jnp.divide(*(jnp.array([1, -1]) * (raw - ends)))) - y) ** 2  # noqa: E731
+    model = jb.fit(y[:, None], y, closed_over if seed % 2 else written, n_estimators=1)
+    assert model.start[0] == pytest.approx(low + 40 * scipy.special.expit(y.mean()), abs=0.01)
+
+
+@pytest.mark.parametrize("unit", [1e-27, 3e9, 6e24])
+def test_a_score_in_extreme_units_is_found_and_learned_from_ordinary_targets(unit):
+    X = np.random.default_rng(0).uniform(1, 3, (500, 1))
+    model = jb.fit(X, X[:, 0], lambda raw, y: (jnp.sqrt(1 + (raw / unit) ** 2) - y) ** 2, n_estimators=60)
+    assert np.abs(np.sqrt(1 + (model.predict(X).astype(float) / unit) ** 2) - X[:, 0]).mean() < 0.05
+
+
+def test_a_population_s_size_does_not_start_among_the_gamma_function_s_poles():
+    def unmarked(raw, y):
+        return gammaln(raw + 1) - gammaln(raw - 99) - gammaln(raw - 149) + gammaln(raw - 249 + y)
+
+    y = np.random.default_rng(0).hypergeometric(150, 850, 100, 500).astype(float)
+    assert start_of(unmarked, y)[0] == pytest.approx(150 * 100 / y.mean(), rel=0.02)
+
+
+def test_many_classes_on_many_rows_start_at_their_shares_though_the_sample_s_survey_is_kept():
+    shares = 0.5 ** np.arange(12)
+    y = np.random.default_rng(0).choice(12, 60_000, p=shares / shares.sum())
+    start = start_of(optax.softmax_cross_entropy_with_integer_labels, y, 12)
+    np.testing.assert_allclose(jax.nn.softmax(start), np.bincount(y) / len(y), rtol=0.01)

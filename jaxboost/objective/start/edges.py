@@ -8,9 +8,11 @@ from jaxboost.compiler.programs import Small, stacked, when, while_loop, xp
 from jaxboost.objective.seam import Reading
 from jaxboost.objective.search import power_of_two
 from jaxboost.objective.start.landscape import Landscape
+from jaxboost.trees.domain import no_edges
 
 _SHARED = 0.9  # of the rows that are undefined at full reach, the share that must be so just past a common edge
 _FEW_ROWS = 5
+_ROWS_FOR_MANY = 512
 
 
 class _Search(NamedTuple):
@@ -86,6 +88,23 @@ def _has_a_pole_at_zero(land: Landscape, constant: Small, output: Small) -> Smal
     return when(~xp.isfinite(total(0)), climbs, np.False_)
 
 
+def _is_a_probability(land: Landscape, constant: Small, output: Small) -> Small:
+    """Whether the loss is undefined in some rows soon past both 0 and 1 in one output, and in far fewer before.
+
+    In a mixture each row has edges of its own, a little past those, and beyond them a likelihood has no maximum.
+    """
+    is_own, points = xp.arange(len(constant)) == output, xp.asarray([-1 / 4, 5 / 4, 1 / 64, 63 / 64], land.dtype)
+
+    def n_undefined(index: Small) -> Small:
+        return xp.isnan(land.at(xp.where(is_own, points[index], constant)).values).sum()
+
+    def ends_there(_: Small) -> Small:
+        outside, inside = stacked(n_undefined, len(points)).reshape(2, 2)
+        return (4 * inside < outside).all()  # a chance that rounds to 1 is undefined a little early
+
+    return when((constant[output] > 0) & (constant[output] < 1), ends_there, np.False_)
+
+
 def find_edges(land: Landscape, here: Reading, constant: Small, reach: Small) -> tuple[Small, Small]:
     """The domain, (2, K), as far as it is within `reach` of the constant, and whether the loss overflows there."""
 
@@ -98,4 +117,22 @@ def find_edges(land: Landscape, here: Reading, constant: Small, reach: Small) ->
         return xp.where(xp.isfinite(edge), edge, xp.where(is_high, np.inf, -np.inf).astype(land.dtype)), overflows
 
     edges, overflows = stacked(one, 2 * len(constant))
-    return edges.reshape(2, -1), overflows.any()
+    edges = edges.reshape(2, -1)
+    is_probability = stacked(lambda output: _is_a_probability(land, constant, output), len(constant)) & (reach > 0)
+    return xp.where(is_probability[None] & xp.isinf(edges), xp.clip(edges, 0, 1), edges), overflows.any()
+
+
+def find_edges_of_many(land: Landscape, here: Reading, constant: Small, reach: Small) -> tuple[Small, Small]:
+    """The same where there are so many outputs that passes for each are dear.
+
+    They are made on few rows, and only if the loss is undefined when all the outputs move at once.
+    """
+    across_zero = xp.where(abs(constant) < reach, 0, constant)
+    points = xp.stack([constant - reach, constant + reach, across_zero])
+    is_defined = stacked(lambda k: xp.isfinite(land.at(points[k]).values).all(), len(points))
+
+    def one_by_one(_: tuple[Small, Small]) -> tuple[Small, Small]:
+        few = land.sampled(_ROWS_FOR_MANY)
+        return find_edges(few, few.at(constant), constant, reach)
+
+    return when(~is_defined.all(), one_by_one, (no_edges(len(constant)).astype(land.dtype), np.False_))

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, stacked, when, while_loop, xp
+from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, when, while_loop, xp
 from jaxboost.objective.curvature import FEW_OUTPUTS, Geometry
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, are_coupled, mixing_pattern, refined
 from jaxboost.objective.hooks import Hooks
@@ -15,7 +15,15 @@ from jaxboost.objective.start import revision
 from jaxboost.objective.start.centring import centring
 from jaxboost.objective.start.derivative import differentiable
 from jaxboost.objective.start.descent import Position, descend
-from jaxboost.objective.start.guess import N_GUESSES, NEAR_ZERO, guess, is_degenerate, jitter_needed, past_a_pole
+from jaxboost.objective.start.guess import (
+    N_GUESSES,
+    NEAR_ZERO,
+    guess,
+    is_among_poles,
+    is_degenerate,
+    jitter_needed,
+    past_a_pole,
+)
 from jaxboost.objective.start.jumps import value_jumps
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey, survey
@@ -28,6 +36,7 @@ _ROWS_SEARCHED = 16384
 _ROWS_LOOKED_AT = 4096  # around a start that is given, where each of many outputs takes passes of its own
 _CLEARLY = 0.01  # of what a typical step of the strongest output is worth; less does not choose between descents
 _RUNAWAY = 2.0**100
+_VAST = 2.0**40  # a score or a slope this large comes with a curvature that is out of float32's range
 
 
 class Start(NamedTuple):
@@ -40,7 +49,7 @@ class Start(NamedTuple):
     geometry: Geometry
     concentration: Small  # how many times fewer rows there are in effect, since a few have most of the slope
     held: Small  # (K,) the outputs that are not at a minimum
-    needs_precision: Small  # whether the loss overflows nearby, or is lost in rounding
+    needs_precision: Small  # whether the loss overflows nearby, or it or its curvature is lost in rounding
     is_unbounded: Small  # whether it falls without end
 
 
@@ -80,15 +89,17 @@ def _descend_and_revise(land: Landscape, hooks: Hooks, first: Position, *, may_l
         loss = there.total(here.values)
         ran_away = (loss < -_RUNAWAY) & (abs(position.constant).max() > _RUNAWAY)
         is_unbounded = ran_away | has_no_floor(loss / len(here.values))
-        if len(position.constant) > MOST_MIXED_OUTPUTS or not may_link:
+        if not may_link:
             return _Stage(stage.count + 1, position, np.False_, np.False_, is_unbounded, loss)
 
-        apart, had_twins = revision.parted(position)
-        linked, had_edges, overflows = revision.linked(there, here, position)
-        recalled, had_lost = revision.recalled(there, here, position, first.constant)
+        revised, has_changed, overflows = revision.linked(there, here, position)
+        if len(position.constant) <= MOST_MIXED_OUTPUTS:
+            apart, had_twins = revision.parted(position)
+            recalled, had_lost = revision.recalled(there, here, position, first.constant)
+            revised = _chosen(had_twins, apart, _chosen(has_changed, revised, recalled))
+            has_changed |= had_twins | had_lost
         may_revise = (stage.count + 1 < _MOST_DESCENTS) & xp.isfinite(here.gradient).all() & ~is_unbounded
-        revised = _chosen(had_twins, apart, _chosen(had_edges, linked, recalled))
-        again = (had_twins | had_edges | had_lost) & may_revise
+        again = has_changed & may_revise
         return _Stage(stage.count + 1, _chosen(again, revised, position), again, overflows, is_unbounded, loss)
 
     return while_loop(lambda stage: stage.revised, advance, _Stage.at(first))
@@ -142,17 +153,6 @@ def _first_position(land: Landscape, constant: Small, domain: Small, *, held: bo
     )
 
 
-def _is_among_poles(land: Landscape, constant: Small) -> Small:
-    """Whether the loss is undefined at the whole numbers below a negative output, yet defined between them.
-
-    That is the gamma function of a negative shape, where a likelihood is finite and low but means nothing.
-    """
-    whole = xp.floor(constant)
-    points = xp.where(constant[None] < 0, xp.stack([whole, whole - 0.5, whole - 1]), constant[None])
-    is_defined = stacked(lambda k: xp.isfinite(land.at(points[k]).values).all(), 3)
-    return ~is_defined[0] & ~is_defined[2] & (is_defined[1] | (whole - 0.5 == whole).any())
-
-
 def _first_constant(land: Landscape, number: Small) -> tuple[Small, Small]:
     """The guesses, and then a point past each output's pole. Also says whether there is such a point."""
     none: tuple[Small, Small] = xp.zeros(len(land.base), land.dtype), np.False_
@@ -178,7 +178,7 @@ def _best_descent(land: Landscape, hooks: Hooks, domain: Small) -> _Stage:
             rival = _descend_and_revise(land, hooks, _first_position(land, constant, domain, held=False), may_link=True)
             position, found = rival.position, rival.position.survey
             is_better = rival.loss + _CLEARLY * (found.pull * found.spread).max() < xp.nan_to_num(best.loss, nan=np.inf)
-            is_better &= ~_is_among_poles(land, into_domain(position.domain, position.constant))
+            is_better &= ~is_among_poles(land, into_domain(position.domain, position.constant))
             # Past a pole, a loss that was not meant for that side tends to fall without end.
             is_better &= (number < N_GUESSES) | (position.converged & ~position.held.any() & ~rival.is_unbounded)
             return _chosen((number == 0) | is_better, rival, best)
@@ -255,6 +255,7 @@ def find_start(land: Landscape, hooks: Hooks, free: Small | None = None, earlier
 
     there = _adapted(sample, fixed_hooks, position)
     here = there.at(position.constant)
+    is_vast = xp.maximum(abs(position.constant), position.survey.peak).max() > _VAST
     return Start(
         constant=constant,
         parameters=parameters,
@@ -263,6 +264,6 @@ def find_start(land: Landscape, hooks: Hooks, free: Small | None = None, earlier
         geometry=_geometry(there, fixed_hooks, position, held_fixed(free)),
         concentration=_concentration(there, here),
         held=position.held,
-        needs_precision=stage.overflows | _lost_in_rounding(there, here, position),
+        needs_precision=stage.overflows | is_vast | _lost_in_rounding(there, here, position),
         is_unbounded=stage.is_unbounded,
     )

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxboost.compiler.jaxprs import equations, literal_numbers
 from jaxboost.compiler.programs import Small, fetched, fold, on_host, stacked, when, xp
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading
@@ -13,9 +15,11 @@ from jaxboost.objective.start.landscape import Landscape
 NEAR_ZERO = 2.0**-60  # autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet
 N_GUESSES = 3
 _JITTER = 2.0**-8
-_POWERS = 4.0 ** np.arange(-10, 14)
+_POWERS = 2.0 ** np.r_[-20:28:2, 32:121:8, -24:-121:-8]  # the last are for constants of nature in SI units
 _TARGETS_TRIED = 16
 _FIELDS_TRIED = 4
+_NUMBERS_TRIED = 16
+_CLEARLY = 1e-5  # of the loss
 
 
 def _from_targets(land: Landscape, output: Small | int) -> Small:
@@ -31,6 +35,20 @@ def _from_targets(land: Landscape, output: Small | int) -> Small:
     return xp.concatenate([known.ravel(), np.array([0.5, 1, -1], land.dtype)])
 
 
+def _from_the_loss(land: Landscape) -> Small:
+    """Values between the numbers that the loss is written with, among which are the ends of any domain that it has."""
+    slopes = land.objective.slopes
+    written = sorted(literal_numbers(slopes.code.jaxpr), key=abs)[-_NUMBERS_TRIED:]
+    held = fetched([each for each in (*land.objective.parameters, *slopes.constants) if _is_a_few_numbers(each)])
+    numbers = [np.array([0, *written], land.dtype), *(each.ravel().astype(land.dtype) for each in held[:_FIELDS_TRIED])]
+    ends = xp.sort(xp.concatenate(numbers))
+    return ends[:-1] / 2 + ends[1:] / 2
+
+
+def _is_a_few_numbers(values: Small) -> bool:
+    return values.size <= _NUMBERS_TRIED and jnp.issubdtype(values.dtype, jnp.number)
+
+
 def _is_finite(reading: Reading) -> Small:
     return xp.isfinite(reading.values).all()
 
@@ -39,7 +57,7 @@ def _best(land: Landscape, present: Small, candidates: Small) -> tuple[Small, Sm
     """The candidate, (n, K), with the least loss, if that is clearly less than the `present` constant's.
 
     One at which the loss is finite in more rows comes first, so that an error can name the rows that are to blame.
-    Also returns whether the loss is finite there, and not flat.
+    Also returns whether the loss is finite there, is not flat, and tells the candidates apart.
     """
     constants = xp.concatenate([present[None], xp.where(xp.isfinite(candidates), candidates, present[None])])
 
@@ -54,18 +72,41 @@ def _best(land: Landscape, present: Small, candidates: Small) -> tuple[Small, Sm
 
     faults, totals = stacked(judge, len(constants))
     totals = xp.where(faults == faults.min(), totals, np.inf)
-    best = xp.where(totals.min() + 1e-5 * abs(totals.min()) < totals[0], totals.argmin(), 0)
-    return constants[best], (faults[best] == 0) & xp.isfinite(totals[best])
+    are_worse = totals > totals.min() + _CLEARLY * abs(totals.min())
+    best = xp.where(are_worse[0], totals.argmin(), 0)
+    tells_apart = (are_worse & xp.isfinite(totals)).any()
+    return constants[best], (faults[best] == 0) & xp.isfinite(totals[best]) & tells_apart
+
+
+def is_among_poles(land: Landscape, constant: Small) -> Small:
+    """Whether the loss is undefined at the whole numbers around a constant, yet defined between them.
+
+    That is the gamma function of a negative number, where a likelihood is finite and low but means nothing. Of several
+    outputs, only the negative ones are moved.
+    """
+    if not any(equation.primitive.name == "lgamma" for equation in equations(land.objective.slopes.code.jaxpr)):
+        return np.False_
+    whole, is_moved = xp.floor(constant), (constant < 0) | (len(constant) == 1)
+    points = xp.where(is_moved[None], xp.stack([whole - 0.5, whole - 1, whole, whole + 1]), constant[None])
+    is_defined = stacked(lambda k: _is_finite(land.at(points[k])), len(points))
+    return ~is_defined[1:].any() & (is_defined[0] | (is_moved & (whole - 0.5 == whole)).any())
 
 
 def _look_around(land: Landscape, present: Small, output: Small | int, place: Callable[[Small], Small]) -> Small:
     """The best constant that `place` makes from a list of values.
 
-    Far-flung powers are a last resort, since in a periodic loss one of them is as likely to be lowest as any.
+    Far-flung values are a last resort, since in a periodic loss one of them is as likely to be lowest as any.
     """
     constant, is_usable = _best(land, present, place(_from_targets(land, output)))
-    powers = xp.asarray([*_POWERS, *-_POWERS], land.dtype)
-    return when(~is_usable, lambda constant: _best(land, constant, place(powers))[0], constant)
+    is_lost = is_among_poles(land, constant) if len(constant) == 1 else np.False_
+
+    def look_far(constant: Small) -> Small:
+        values = xp.concatenate([np.array([*_POWERS, *-_POWERS], land.dtype), _from_the_loss(land)])
+        # Whole numbers are either at a pole or clear of them all.
+        constant, values = (xp.where(is_lost, xp.floor(each), each) for each in (constant, values))
+        return _best(land, constant, place(values))[0]
+
+    return when(~is_usable | is_lost, look_far, constant)
 
 
 def _look_from_zero(land: Landscape, place: Callable[[Small], Small]) -> Small:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from jaxboost.compiler.programs import Small, stacked, when, xp
+from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading, rises
 from jaxboost.objective.start.descent import Position
-from jaxboost.objective.start.edges import find_edges
+from jaxboost.objective.start.edges import find_edges, find_edges_of_many
 from jaxboost.objective.start.guess import NEAR_ZERO
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey
@@ -83,7 +84,8 @@ def linked(land: Landscape, here: Reading, position: Position) -> tuple[Position
     unlinked = xp.isinf(position.domain).all(0)
     responds = here.gradient.any(1)  # or it has saturated, and what looks like an edge is only overflow
     reach = xp.where(unlinked & responds, _REACH * _spreads(position), 0)
-    edges, overflows = find_edges(land, here, position.constant, reach)
+    search = find_edges if len(reach) <= MOST_MIXED_OUTPUTS else find_edges_of_many
+    edges, overflows = search(land, here, position.constant, reach)
     edges = when(xp.isinf(edges).all(), lambda _: _origins_of_curves(land, position), edges)
     constant = out_of_domain(edges, position.constant)
     usable = unlinked & xp.isfinite(edges).any(0) & (edges[0] < edges[1])
