@@ -280,3 +280,12 @@ def test_a_loss_that_closes_over_a_numpy_array_is_traced_in_either_precision(wra
     for unit, dtype in (200, np.float64), (1, np.float32):
         model = jb.fit(X, unit * X[:, 0].clip(-1, 1), loss, n_estimators=30)
         assert model.values.dtype == dtype and np.corrcoef(model.predict(X), X[:, 0].clip(-1, 1))[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_numpy_array_that_was_edited_in_place_is_not_stale(shape):
+    shift = np.zeros(shape)
+    for value in 0, 5:
+        shift[...] = value
+        model = jb.fit(X, Y, lambda raw, y: jnp.mean((raw - y - shift) ** 2), n_estimators=1)
+        assert model.start[0] == pytest.approx(Y.mean() + value, abs=1e-4)

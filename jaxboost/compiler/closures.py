@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, check_jaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, check_jaxpr
 
 from jaxboost.compiler.jaxprs import equations, replaced
 
@@ -40,6 +40,17 @@ def _with_copies(closed: Any, copy: Callable[[Any], Array]) -> Any:
     return ClosedJaxpr(closed.jaxpr, list(map(copy, closed.consts))) if getattr(closed, "consts", None) else closed
 
 
+def _with_own_literals(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The same for arrays with no axes, which are written into the trace."""
+
+    def own(atom: Any) -> Any:
+        is_array = isinstance(atom, Literal) and isinstance(atom.val, np.ndarray) and not atom.aval.weak_type
+        return Literal(np.array(atom.val), atom.aval) if is_array else atom
+
+    steps = [equation.replace(invars=list(map(own, equation.invars))) for equation in closed.jaxpr.eqns]
+    return ClosedJaxpr(closed.jaxpr.replace(eqns=steps), closed.consts)
+
+
 def _copier() -> Callable[[Any], Array]:
     """Each array gets one copy, so that operations on the same array can still be seen to be equal."""
     copies: dict[int, Array] = {}
@@ -60,7 +71,7 @@ def traced_afresh(function: Callable[..., Any], *arguments: Any) -> tuple[Closed
         closed, returned = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*arguments)
         if _holds_numpy(closed):
             check_jaxpr(closed.jaxpr)
-        return _with_copies(closed, _copier()), returned
+        return _with_copies(_with_own_literals(closed), _copier()), returned
 
     try:
         return traced()
