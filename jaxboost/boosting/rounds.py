@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.boosting.pacing import updated_trend
-from jaxboost.boosting.plan import Turns
+from jaxboost.boosting.plan import Plan, Turns
 from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles, part_sums
 from jaxboost.compiler.implicit import saved
 from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, when, xp
@@ -33,6 +33,7 @@ from jaxboost.objective.search import ratio
 from jaxboost.objective.solvers.landing import Landing, Parts, land, land_safely, sum_by_part
 from jaxboost.objective.solvers.leaves import Leaves, sum_by_leaf
 from jaxboost.objective.start.find import has_no_floor
+from jaxboost.objective.start.guess import is_wide
 from jaxboost.trees.grow import grow
 from jaxboost.trees.monotone import enforce_monotone
 from jaxboost.trees.sketch import split_targets
@@ -59,7 +60,7 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
 
     rate = plan.rate_at(carry.round)
     pace, trend = _paced(problem, carry, leaves, values)
-    shrunk, parts = values * (rate if pace is None else rate * pace)[:, None], Parts(problem.rows.part, carry.sizes)
+    shrunk, parts = values * _shares(plan, carry, rate, pace)[:, None], Parts(problem.rows.part, carry.sizes)
     if solver.backtracks:
         shrunk, landing = land_safely(leaves, shrunk, parts, whole_trees=plan.monotone is not None)
     else:
@@ -197,6 +198,18 @@ def _paced(problem: Problem, carry: Carry, leaves: Leaves, values: Small) -> tup
         return updated_trend(trend, -(slopes * values).sum(1))
 
     return pace, when(pacing.steered, followed, trend)
+
+
+def _shares(plan: Plan, carry: Carry, rate: Small, pace: Small | None) -> Small:
+    """How much of each output's leaf values is taken.
+
+    A loss that holds a correlation and also wants the targets' units takes its first tree whole. Shrinking that means
+    nothing to the correlation, which then lets later trees widen the scores only slowly.
+    """
+    shares = rate if pace is None else rate * pace
+    if carry.jitter is None or not plan.solver.backtracks:
+        return shares
+    return xp.where((carry.round == 0) & is_wide(carry.jitter) & (shares > 0), 1, shares)
 
 
 def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> tuple[Carry, Small | None]:

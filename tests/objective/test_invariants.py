@@ -255,3 +255,33 @@ def test_a_leaf_in_which_the_loss_has_no_minimum_takes_an_ordinary_step():
     treated = 1.0 * (np.random.default_rng(9).random(len(X)) < np.where(X[:, 0] < -0.9, 0, 0.5))
     model = jb.fit(X, treated, lambda raw, y: y * raw**2 - 2 * raw * (1 - y), n_estimators=10, learning_rate=0.1)
     assert 2 < model.predict(X).max() < 1e3
+
+
+def kling_gupta(raw, y, weight):
+    (mean, spread), (y_mean, y_spread) = (
+        (centre := jnp.average(each, weights=weight), jnp.sqrt(jnp.average((each - centre) ** 2, weights=weight)))
+        for each in (raw, y)
+    )
+    errors = correlation(raw, y, weight) - correlation(y, y, weight), spread / y_spread - 1, mean / y_mean - 1
+    return jnp.sqrt(sum(error**2 for error in errors))
+
+
+def error_and_correlation(raw, y, weight):
+    return jnp.average((raw - y) ** 2, weights=weight) / 1e4 + correlation(raw, y, weight)
+
+
+@pytest.mark.parametrize("function", [kling_gupta, error_and_correlation])
+def test_a_correlation_does_not_drown_the_terms_that_are_in_the_targets_units(function):
+    loss = type("Mixed", (jb.BatchLoss,), {"__call__": lambda self, *arguments: function(*arguments)})()
+    y, truth = 300 + 50 * np.random.default_rng(8).normal(effects(X)[0], 0.3), 300 + 50 * effects(X_NEW)[0]
+    errors = jb.fit(X, y, loss, n_estimators=100).predict(X_NEW) - truth
+    assert np.sqrt(np.mean(errors**2)) < 0.4 * truth.std()
+
+
+def test_a_weak_correlation_is_learned_within_small_groups():
+    loss = type(
+        "Correlation", (jb.GroupLoss,), {"__call__": lambda self, raw, y, mask: correlation(raw, y, 1.0 * mask)}
+    )
+    y = np.random.default_rng(8).normal(effects(X)[0], 2) / 100
+    model = jb.fit(X, y, loss(), group=np.arange(len(X)) // 10, n_estimators=30, max_leaves=8)
+    assert np.corrcoef(model.predict(X_NEW), effects(X_NEW)[0])[0, 1] > 0.6

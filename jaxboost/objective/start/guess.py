@@ -10,6 +10,7 @@ from jaxboost.compiler.jaxprs import equations, literal_numbers
 from jaxboost.compiler.programs import Small, fetched, fold, on_host, stacked, when, xp
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading
+from jaxboost.objective.search import power_of_two
 from jaxboost.objective.start.landscape import Landscape
 
 NEAR_ZERO = 2.0**-60  # autodiff is often wrong at exactly 0, where max(x, 0) and |x| meet
@@ -129,19 +130,41 @@ def _look_from_zero(land: Landscape, place: Callable[[Small], Small]) -> Small:
     return fold(look, 2, xp.where(is_split, zeros, zeros + NEAR_ZERO))
 
 
+def _wants_the_targets_units(land: Landscape) -> Small:
+    """Whether the loss is less if the scores are the targets than if they are some multiple of those."""
+    land = land.replace(targets=land.objective.targets._replace(offset=None))
+    field = fetched(jax.tree.leaves(land.objective.targets.y)[0])
+    exact = xp.broadcast_to(field.reshape(len(field), -1)[:, 0].astype(land.dtype), land.base.shape)
+    multiples = xp.asarray([1 / 4, 1, 4], land.dtype)
+    totals = stacked(lambda k: land.total(fetched(land.objective.values(multiples[k] * exact))), len(multiples))
+    return totals[::2].min() > totals[1] + 10 * _CLEARLY * abs(totals[1])
+
+
 def jitter_needed(land: Landscape) -> Small | None:
-    """The `Targets.jitter` that a loss needs: some if it is undefined for equal scores and only then."""
-    zeros, jitter = np.zeros(len(land.base), land.dtype), np.asarray(_JITTER, land.dtype)
+    """The `Targets.jitter` that a loss needs: some if it is undefined for equal scores and only then.
+
+    It sets the size of the first trees, and a correlation's slope would drown any other term's if they were too small.
+    """
+    zeros, narrow = np.zeros(len(land.base), land.dtype), np.asarray(_JITTER, land.dtype)
     if not land.objective.couples_rows:
         return None
 
     def is_defined(jitter: Small) -> Small:
-        return xp.isfinite(
-            land.replace(targets=land.objective.targets._replace(jitter=jitter)).at(zeros).gradient
-        ).all()
+        jittered = land.replace(targets=land.objective.targets._replace(jitter=jitter))
+        return xp.isfinite(jittered.at(zeros).gradient).all()
 
-    needed = when(~is_defined(0 * jitter), lambda none: xp.where(is_defined(jitter), jitter, none), 0 * jitter)
+    def chosen(none: Small) -> Small:
+        spread = xp.ptp(_from_targets(land, 0)[:_TARGETS_TRIED])
+        jitter = xp.where(_wants_the_targets_units(land) & (spread > 0), power_of_two(spread), narrow)
+        return xp.where(is_defined(jitter), jitter, none)
+
+    needed = when(~is_defined(0 * narrow), chosen, 0 * narrow)
     return None if on_host() and not needed else needed
+
+
+def is_wide(jitter: Small) -> Small:
+    """Whether `jitter_needed` took its answer from the targets."""
+    return (jitter > 0) & (jitter != _JITTER)
 
 
 def is_degenerate(land: Landscape) -> Small:

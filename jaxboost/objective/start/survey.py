@@ -92,7 +92,9 @@ def survey(land: Landscape, here: Reading, directions: Small | None, last: Surve
         return _Tries(tries.count + 1, found, wanted, too_short, too_long, (wanted == width).all())
 
     least, most = (xp.full_like(last.width, limit) for limit in _WIDTH_LIMITS[land.dtype.type])
-    first = _Tries(np.int32(0), last, last.width, least, most, np.False_)
+    if (jitter := land.objective.targets.jitter) is not None:  # such a loss bends alike over any nudge, however short
+        least = xp.maximum(least, jitter / 4)
+    first = _Tries(np.int32(0), last, xp.maximum(last.width, least), least, most, np.False_)
     tries = while_loop(lambda tries: ~tries.done & (tries.count < _MOST_TRIES), advance, first)
     still_widening = ~tries.done & (tries.too_long == most)
     never_bends = still_widening | (tries.survey.width >= most / 2)
