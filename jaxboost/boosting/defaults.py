@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -98,20 +99,23 @@ def small(usual: GrowSettings) -> dict[str, float]:
     return {"max_leaves": max(int(usual.max_leaves) // 4, 4)} if usual.max_leaves else {}
 
 
-AUDITIONED = keen_on_categories, large_and_random  # by the pilot, in turn
+class Audition(NamedTuple):
+    """A style that the pilot may try, and from the best rounds so far, the outputs and the data, whether that pays."""
+
+    style: Style
+    is_promising: Callable[[int, int, Dataset], bool]
 
 
-def is_promising(style: Style, pilot_rounds: int, n_outputs: int, data: Dataset) -> bool:
-    """Whether a style is worth its time.
+def _has_many_levels(pilot_rounds: int, n_outputs: int, data: Dataset) -> bool:
+    return data.n_rows >= _ROWS_TO_AUDITION and bool((data.binner.n_bins[data.binner.categorical] > 3).any())
 
-    Random trees have only been seen to win with several classes, and a long pilot shows detail that they would miss.
-    """
-    binner = data.binner
-    if data.n_rows < _ROWS_TO_AUDITION:
-        return False
-    if style is keen_on_categories:
-        return bool((binner.n_bins[binner.categorical] > 3).any())
-    return n_outputs > 2 and pilot_rounds <= _SHORT_PILOT
+
+def _separates_classes_soon(pilot_rounds: int, n_outputs: int, data: Dataset) -> bool:
+    """Random trees have only been seen to win with several classes, and a long pilot shows detail that they'd miss."""
+    return data.n_rows >= _ROWS_TO_AUDITION and n_outputs > 2 and pilot_rounds <= _SHORT_PILOT
+
+
+AUDITIONS = Audition(keen_on_categories, _has_many_levels), Audition(large_and_random, _separates_classes_soon)
 
 
 def final_steps(pilot_rounds: int) -> np.ndarray:

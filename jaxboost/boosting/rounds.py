@@ -7,16 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboost.boosting.fields import with_learned_fields, with_trained_fields
 from jaxboost.boosting.pacing import updated_trend
 from jaxboost.boosting.plan import Plan, Turns
-from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles, part_sums
+from jaxboost.boosting.reporting import scored
+from jaxboost.boosting.state import Carry, Problem, Report, drawn_roles
 from jaxboost.compiler.implicit import saved
 from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, when, xp
 from jaxboost.data.dataset import TRAIN
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
-from jaxboost.metrics.scorers import Scene
 from jaxboost.objective.curvature import (
     COUNTED,
     FEW_OUTPUTS,
@@ -26,11 +27,10 @@ from jaxboost.objective.curvature import (
     Site,
 )
 from jaxboost.objective.directions import along, refined
-from jaxboost.objective.kinds import BATCH, Kind, Targets
-from jaxboost.objective.learned import as_vector, improvement, lone_numbers, shifted, with_vector
-from jaxboost.objective.seam import Objective, Reading
+from jaxboost.objective.kinds import BATCH
+from jaxboost.objective.seam import Objective
 from jaxboost.objective.search import ratio
-from jaxboost.objective.solvers.landing import Landing, Parts, land, land_safely, sum_by_part
+from jaxboost.objective.solvers.landing import Parts, land, land_safely
 from jaxboost.objective.solvers.leaves import Leaves, sum_by_leaf
 from jaxboost.objective.start.find import has_no_floor
 from jaxboost.objective.start.guess import is_wide
@@ -68,12 +68,12 @@ def boost_round(problem: Problem, carry: Carry) -> tuple[Carry, Report]:
 
     geometry = _next_geometry(carry.geometry, leaves, grown.coupling, values, radius)
     after = carry._replace(reading=landing.reading, round=carry.round + 1, geometry=geometry, trend=trend)
-    after, shift = _learned(problem, whole, after, rate)
+    after, shift = with_learned_fields(problem, whole, after, rate)
     if shift is not None:
         directions = carry.geometry.directions
         shift = shift if directions is None else xp.linalg.solve(directions, shift)
         shrunk = shrunk + xp.where(leaves.count > 0, shift[:, None], 0)
-    after, losses, changes, undefined = _scored(problem, _trained(problem, whole, after), landing)
+    after, losses, changes, undefined = scored(problem, with_trained_fields(problem, whole, after), landing)
     healthy = is_finite & xp.isfinite(losses[0, TRAIN]) & ~has_no_floor(losses[0, TRAIN])
     shrunk, directions = _for_the_model(shrunk, carry.geometry.directions, plan.n_trees)
     return after, Report(trees, shrunk, directions, grown.leaf_weight, losses, changes, undefined, pace, healthy)
@@ -212,52 +212,6 @@ def _shares(plan: Plan, carry: Carry, rate: Small, pace: Small | None) -> Small:
     return xp.where((carry.round == 0) & is_wide(carry.jitter) & (shares > 0), 1, shares)
 
 
-def _learned(problem: Problem, whole: Objective, carry: Carry, rate: Small) -> tuple[Carry, Small | None]:
-    """The carry with the round's adapted parameters, and the learned ones moved toward their best values.
-
-    Also returns any constant that the scores moved by with them.
-    """
-    learned, scores, centring = problem.hooks.learned, carry.reading.scores, carry.geometry.centring
-    if not any(learned):
-        return carry._replace(parameters=whole.parameters), None
-    step, shift = rate.mean() * improvement(whole, learned, scores, centring=centring), None
-    if centring is not None:
-        shift = centring @ step
-        carry = carry._replace(reading=carry.reading._replace(scores=shifted(scores, shift)))
-    vector = as_vector(fetched(whole.parameters), learned) + step
-    reference = with_vector(carry.reference, learned, _reported_vector(problem, carry, vector))
-    return carry._replace(parameters=with_vector(whole.parameters, learned, vector), reference=reference), shift
-
-
-def _reported_vector(problem: Problem, carry: Carry, vector: Small) -> Small:
-    """The learned values that losses are reported under, given those that suit the training rows.
-
-    A scale that fits the training residuals is too small for new rows. So where some rows decide the stopping, each
-    lone number is fitted to those rows, and the final fit then keeps it where they put it. A number that the scores
-    move with means nothing apart from them, and stays as it is.
-    """
-    learned, plan, reference, centring = problem.hooks.learned, problem.plan, carry.reference, carry.geometry.centring
-    lone = lone_numbers(reference, learned)
-    if plan.validation_part is None or not lone.any():
-        return vector if plan.pinned is None else xp.where(xp.isnan(plan.pinned), vector, plan.pinned)
-    is_free = lone if centring is None else lone & ~centring.any(0)
-    reported = xp.where(is_free, as_vector(fetched(reference), learned), vector)
-    judge = carry.applied_to(problem.objective, with_vector(reference, learned, reported))
-    step = improvement(problem.on_part(judge, plan.validation_part), learned, carry.reading.scores, movable=lone)
-    return reported + xp.where(is_free, step, 0)
-
-
-def _trained(problem: Problem, whole: Objective, carry: Carry) -> Carry:
-    """The carry after a round of the optimizers that some fields have."""
-    hooks = problem.hooks
-    if not hooks.trains_network:
-        return carry
-    objective = whole.replace(parameters=carry.parameters)
-    values, state = hooks.train(objective, carry.reading.scores, carry.optimizer_state)
-    parameters, reference = (hooks.with_trained(old, values) for old in (carry.parameters, carry.reference))
-    return carry._replace(parameters=parameters, reference=reference, optimizer_state=state)
-
-
 def _next_geometry(old: Geometry, leaves: Leaves, coupling: Small | None, values: Small, radius: Small) -> Geometry:
     """A typical step is the leaves' geometric mean, weighted by gain: neither ties nor outliers then decide it."""
     sizes, gradient, radius, coupling = held_fixed((abs(values), leaves.gradient, radius, coupling))
@@ -267,59 +221,6 @@ def _next_geometry(old: Geometry, leaves: Leaves, coupling: Small | None, values
     typical = xp.where(shares.any(1) & xp.isfinite(typical), typical, old.typical_step)
     directions = old.directions if coupling is None else refined(old.directions, coupling, old.mixing, _TURN_SHARE)
     return old._replace(typical_step=typical, radius=radius, trusted=leaves.trusted, directions=directions)
-
-
-@piece
-def _totals_and_changes(kernels: Kernels, values: Array, before: Array, part: Array, *, n_parts: int) -> list[Array]:
-    return sum_by_part(kernels, values, values - before, part, n_parts)
-
-
-def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:
-    """Each row's value under the `reference`, for a loss that changes."""
-    if reference.kind is not BATCH:
-        return reference.values(landed.scores)
-    on_training_rows = problem.on_part(reference, TRAIN)
-    trained = on_training_rows.values(landed.scores) if problem.reads_afresh else landed.values
-    return reference.values_by_part(landed.scores, problem.rows.part, problem.plan.reported_parts[1:], trained)
-
-
-@piece
-def _undefined(kernels: Kernels, values: Array, targets: Targets, part: Array, *, kind: Kind, n_parts: int) -> Array:
-    return part_sums(kernels, jnp.where(jnp.isfinite(values), 0, kind.shares(targets)), part, n_parts=n_parts)
-
-
-def _scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Small, Small, Small]:
-    """The carry, and a `Report`'s `losses`, `changes` and `undefined`."""
-    part, n_parts, objective = problem.rows.part, problem.plan.n_parts, problem.objective
-    (scores, values, *_), totals, changes = carry.reading, landing.totals, landing.changes
-    if problem.loss_changes:
-        values = _reported(problem, carry.applied_to(objective, carry.reference), carry.reading)
-        totals, changes = fetched(_totals_and_changes(objective.kernels, values, carry.reported, part, n_parts=n_parts))
-        carry = carry._replace(reported=values)
-
-    def counted(_: Small) -> Small:
-        arguments = held_fixed((objective.kernels, values, objective.targets, part))
-        return fetched(_undefined(*arguments, kind=objective.kind, n_parts=n_parts))
-
-    undefined = when(~xp.isfinite(totals).all(), counted, np.zeros(n_parts, totals.dtype))
-    return carry, _with_metrics(problem, carry, scores, totals), changes / carry.sizes, undefined / carry.sizes
-
-
-def _with_metrics(problem: Problem, carry: Carry, scores: Array, totals: Small) -> Small:
-    if not problem.metrics:
-        return (totals / carry.sizes)[None]
-    loss = carry.applied_to(problem.objective, carry.parameters)
-    scene = Scene(loss, scores, problem.rows.part, problem.plan.n_parts)
-    return xp.asarray([totals / carry.sizes, *(metric.by_part(scene) for metric in problem.metrics)])
-
-
-def mean_losses(problem: Problem, carry: Carry) -> Small:
-    """What a round would report as its `losses` if it ended at the carry's scores."""
-    reference = carry.applied_to(problem.objective, carry.reference)
-    scores, part = carry.reading.scores, problem.rows.part
-    values = reference.values_by_part(scores, part, problem.plan.reported_parts)
-    totals = fetched(part_sums(reference.kernels, values, part, n_parts=problem.plan.n_parts))
-    return _with_metrics(problem, carry, scores, totals)
 
 
 def _for_the_model(values: Small, directions: Small | None, n_trees: int) -> tuple[Small, Small | None]:

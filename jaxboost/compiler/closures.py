@@ -44,7 +44,11 @@ def _with_own_literals(closed: ClosedJaxpr) -> ClosedJaxpr:
     """The same for arrays with no axes, which are written into the trace."""
 
     def own(atom: Any) -> Any:
-        is_array = isinstance(atom, Literal) and isinstance(atom.val, np.ndarray) and not atom.aval.weak_type
+        is_array = (
+            isinstance(atom, Literal)
+            and isinstance(atom.val, np.ndarray)
+            and not getattr(atom.aval, "weak_type", False)
+        )
         return Literal(np.array(atom.val), atom.aval) if is_array else atom
 
     steps = [equation.replace(invars=list(map(own, equation.invars))) for equation in closed.jaxpr.eqns]

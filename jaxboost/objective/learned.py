@@ -7,7 +7,7 @@ from jax import Array
 from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, stacked, xp
 from jaxboost.kernels import Kernels
 from jaxboost.objective.newton import newton_direction
-from jaxboost.objective.seam import Objective, Parameters
+from jaxboost.objective.seam import Objective, Parameters, shifted
 from jaxboost.objective.search import Bracket, power_of_two, rough_search
 
 Mask = tuple[bool, ...]  # for each of the loss's parameters, whether it is learned
@@ -38,11 +38,6 @@ def lone_numbers(parameters: Parameters, learned: Mask) -> np.ndarray:
 
 def nudges_for(vector: Small) -> Small:
     return _NUDGE * power_of_two(xp.maximum(abs(vector), 1))
-
-
-@piece
-def shifted(scores: Array, constant: Array) -> Array:
-    return scores + constant[:, None]
 
 
 @piece

@@ -147,6 +147,12 @@ class Objective:
 
 
 @piece
+def shifted(scores: Array, constant: Array) -> Array:
+    """The scores, with a constant (K,) added in every row."""
+    return scores + constant[:, None]
+
+
+@piece
 def within_part(weight: Array, part: Array, label: Any) -> Array:
     """The weights, with zeros outside one part of the rows."""
     return jnp.where(part == label, weight, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxboost.boosting import defaults
 from jaxboost.boosting.driving import drive
 from jaxboost.boosting.plan import for_added_columns
-from jaxboost.boosting.rounds import mean_losses
+from jaxboost.boosting.reporting import mean_losses
 from jaxboost.boosting.state import Carry, Problem
 from jaxboost.compiler.programs import Small
 from jaxboost.data.dataset import TRAIN

@@ -98,7 +98,7 @@ class Stages:
 
     def _audition(self) -> Choice:
         """The pilot: try the usual trees, and each other style that might do better, on the same folds."""
-        checkpoint, styles = self._checkpoint, [None, *defaults.AUDITIONED]
+        checkpoint, styles = self._checkpoint, [None, *defaults.AUDITIONS]
         first, best = (0, None) if checkpoint is None else (checkpoint.stage, checkpoint.choice)
         folds = self.pilot_origins() if first < len(styles) else []
         for stage in range(first, len(styles) if folds else first):
@@ -113,12 +113,12 @@ class Stages:
             checkpoint.stage, checkpoint.choice = len(styles), best
         return best
 
-    def _worth_trying(self, style: defaults.Style | None, best: Choice | None) -> dict[str, float] | None:
-        """The changes that put a `style` on top of the `best` so far, or None if it is not worth a trial."""
-        if style is None or best is None:
+    def _worth_trying(self, audition: defaults.Audition | None, best: Choice | None) -> dict[str, float] | None:
+        """The changes that put a style on top of the `best` so far, or None if it is not worth a trial."""
+        if audition is None or best is None:
             return {}
-        is_promising = defaults.is_promising(style, best.n_rounds, self.origin.setup.n_outputs, self.origin.data)
-        changes = self.changes_for([style])
+        is_promising = audition.is_promising(best.n_rounds, self.origin.setup.n_outputs, self.origin.data)
+        changes = self.changes_for([audition.style])
         return best.changes | changes if self.schedule.free_rate and is_promising and changes else None
 
     def changes_for(self, styles: Sequence[defaults.Style]) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """The seam's values, gradients and curvature, against JAX's dense Hessian."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import jaxboost as jb
 from jaxboost.boosting.setup import set_up
+from jaxboost.compiler import programs
 from jaxboost.compiler.batching import over_rows, without_indexing
 from jaxboost.compiler.programs import computed, from_host
 from jaxboost.objective.curvature import Nudges, read_hessian
@@ -108,3 +111,20 @@ def test_a_loss_with_only_a_forward_derivative_fits():
         return (halvings[1] - y) ** 2
 
     assert jb.fit(Y[:, None], Y, loss, n_estimators=1).start[0] == pytest.approx(8 * Y.mean(), rel=1e-4)
+
+
+def test_a_large_round_s_first_attempt_gives_the_same_trees_with_fewer_copies(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(600, 3))
+    data, config = jb.Dataset(X, np.sin(3 * X[:, 0])), jb.Config(n_estimators=8, learning_rate=1.0, reg_lambda=0.0)
+
+    def compiled():
+        boosted = jax.jit(lambda data: jb.boost(data, lambda raw, y: -jnp.cos(4 * (raw - y)), config).values)
+        program = boosted.lower(data).compile()
+        return program(data), len(re.findall(rf"f32\[(1,)?{len(data.rows.weight)}\]\S* copy\(", program.as_text()))
+
+    values, copies = compiled()
+    monkeypatch.setattr("jaxboost.objective.solvers.landing._COPIES_COST", 1)
+    programs._program.cache_clear()
+    apart, fewer = compiled()
+    np.testing.assert_allclose(apart, values, atol=1e-4)
+    assert fewer < copies

@@ -7,8 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxboost.compiler.programs import Small, fetched, on_host, xp
-from jaxboost.objective.learned import shifted
-from jaxboost.objective.seam import Objective, Reading
+from jaxboost.objective.seam import Objective, Reading, shifted
 
 
 class Landscape(NamedTuple):
