@@ -46,7 +46,8 @@ def scored(problem: Problem, carry: Carry, landing: Landing) -> tuple[Carry, Sma
         arguments = held_fixed((objective.kernels, values, objective.targets, part))
         return fetched(_undefined(*arguments, kind=objective.kind, n_parts=n_parts))
 
-    undefined = when(~xp.isfinite(totals).all(), counted, np.zeros(n_parts, totals.dtype))
+    is_needed = ~xp.isfinite(totals).all() if objective.kernels.branches_freely else True
+    undefined = when(is_needed, counted, np.zeros(n_parts, totals.dtype))
     return carry, _with_metrics(problem, carry, scores, totals), changes / carry.sizes, undefined / carry.sizes
 
 

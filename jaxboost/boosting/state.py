@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxboost.boosting.plan import Plan
-from jaxboost.compiler.programs import Small, fetched, on_host, piece, xp
+from jaxboost.compiler.programs import Small, fetched, piece, placed, xp
 from jaxboost.data.dataset import TRAIN, Rows
 from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits, hash_uniform
@@ -95,11 +94,12 @@ class Report(NamedTuple):
 
 def zero_scores(problem: Problem) -> Array:
     shape, dtype = (problem.plan.n_outputs, len(problem.rows.weight)), problem.rows.weight.dtype
-    return jax.device_put(np.zeros(shape, dtype)) if on_host() else jnp.zeros(shape, dtype)
+    return placed(xp.zeros(shape, dtype))
 
 
 def landscape(problem: Problem, base: Array) -> Landscape:
-    return Landscape(problem.on_part(problem.objective, TRAIN), base, fetched(problem.rows.n_train))
+    weight, part, n_train = fetched((problem.rows.weight, problem.rows.part, problem.rows.n_train))
+    return Landscape(problem.objective.weighted(placed(xp.where(part == TRAIN, weight, 0))), base, n_train)
 
 
 def _free_outputs(plan: Plan) -> Small | None:
@@ -155,7 +155,7 @@ def refreshed(problem: Problem, carry: Carry) -> Carry:
     return carry._replace(
         reading=reading.replace(parameters=carry.parameters).read(scores),
         reported=reported,
-        roles=drawn_roles(rows.part, rows.group, np.float32(1), np.uint32(0)),
+        roles=placed(xp.where(fetched(rows.part) == TRAIN, np.uint8(COUNTED), np.uint8(IGNORED))),
         sizes=xp.where(sizes > 0, sizes, 1),
     )
 

@@ -93,6 +93,11 @@ def fetched(tree: T) -> T:
     return structure.unflatten(map(np.asarray, leaves))
 
 
+def placed(values: Small) -> jax.Array:
+    """The reverse of `fetched`, for rows that `xp` has computed because that is done too seldom to repay compiling."""
+    return jax.device_put(values) if on_host() else values
+
+
 def held_fixed(tree: T) -> T:
     """`jax.lax.stop_gradient`. The host takes no derivatives."""
     return tree if on_host() else jax.lax.stop_gradient(tree)

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.programs import Small, fetched, on_host, xp
-from jaxboost.objective.seam import Objective, Reading, shifted
+from jaxboost.compiler.programs import Small, fetched, on_host, placed, xp
+from jaxboost.objective.seam import Objective, Reading
 
 
 class Landscape(NamedTuple):
@@ -30,7 +30,7 @@ class Landscape(NamedTuple):
         return self.replace(domain=None if on_host() and np.isinf(domain).all() else domain)
 
     def scores(self, constant: Small) -> Array:
-        return shifted(self.base, constant)
+        return placed(fetched(self.base) + constant[:, None])
 
     def at(self, constant: Small) -> Reading:
         """One pass over the rows."""
