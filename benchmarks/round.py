@@ -23,23 +23,22 @@ if __name__ == "__main__":
     active = data.rows.weight > 0
     gradient, curvature = (0.5 - data.rows.y) * active, 0.25 * active
 
-    def trees(kernels, depth, count):
-        """The time of one of `count` trees that are grown in one call."""
-        copies = jnp.tile(gradient, (count, 1, 1)), jnp.tile(curvature, (count, 1))
-        plan = jb.init(data, loss, jb.Config(max_depth=depth)).setup.plan
-        seeds = jnp.arange(count, dtype=jnp.uint32)
-        arguments = kernels, data.rows.table, Growth(*copies, active, None, plan.groups, plan.grow, seeds)
+    def grown(kernels, depth):
+        plan, seeds = jb.init(data, loss, jb.Config(max_depth=depth)).setup.plan, jnp.zeros(1, jnp.uint32)
+        growth = Growth(gradient[None, None], curvature[None], active, None, plan.groups, plan.grow, seeds)
         compiled, shape = jax.jit(grow), kernels.tree_shape(2**depth, depth)
-        return measure.seconds(lambda: jax.block_until_ready(compiled(*arguments, shape)), 3) / count * 1e3
+        return (
+            measure.seconds(lambda: jax.block_until_ready(compiled(kernels, data.rows.table, growth, shape)), 6) * 1e3
+        )
 
-    stump, tree = trees(CpuKernels(), 1, 8), trees(CpuKernels(), 6, 8)
+    stump, tree = grown(CpuKernels(), 1), grown(CpuKernels(), 6)
     stages = {
         "One pass: fixed point, the root's histogram, and labelling rows": stump,
         "The other five levels": tree - stump,
         "The loss in XLA: derivatives, leaf sums, the safety check, the update and the history": whole - tree,
         "A whole round": whole,
         "Binning, once for a fit": measure.seconds(lambda: jb.Dataset(X, y), 2) * 1e3,
-        'The same tree with `kernels="xla"`': trees(Kernels(), 6, 1),
+        'The same tree with `kernels="xla"`': grown(Kernels(), 6),
     }
     print("| Stage | ms | In one-pass times |\n|---|---|---|")
     for stage, time in stages.items():
