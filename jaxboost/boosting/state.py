@@ -155,7 +155,7 @@ def refreshed(problem: Problem, carry: Carry) -> Carry:
     return carry._replace(
         reading=reading.replace(parameters=carry.parameters).read(scores),
         reported=reported,
-        roles=placed(xp.where(fetched(rows.part) == TRAIN, np.uint8(COUNTED), np.uint8(IGNORED))),
+        roles=drawn_roles(rows.part, rows.group, np.float32(1), np.uint32(0)),
         sizes=xp.where(sizes > 0, sizes, 1),
     )
 
