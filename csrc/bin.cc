@@ -5,37 +5,62 @@
 #include <numeric>
 
 #include "export.h"
+#include "simd.h"
 
 namespace jaxboost {
 namespace {
 
-constexpr int kEdges = 256;  // per column, padded with infinity
+constexpr int64_t kGroup = 16, kEdges = kGroup * kGroup;  // per column, padded with infinity
 
-template <class T>
-void Bin(const char* values, int64_t n_rows, int64_t n_columns, int64_t row_stride, int64_t column_stride,
-         const double* edges, uint8_t* out, int64_t out_stride) {
-  constexpr int kTile = 256, kLanes = 8;  // a tile stays in cache; the lanes' searches overlap
+// How many of kGroup rising edges, of which the last is not, are below `x`.
+struct CountPlainly {
+  int64_t operator()(const double* edges, double x) const {
+    const int64_t quarter = (x > edges[3]) + (x > edges[7]) + (x > edges[11]);
+    edges += 4 * quarter;
+    return 4 * quarter + (x > edges[0]) + (x > edges[1]) + (x > edges[2]);
+  }
+};
+
+#if defined(__x86_64__)
+struct CountWithAvx2 {
+  JB_AVX2 int64_t operator()(const double* edges, double x) const {
+    __m256i below[4];
+    for (int k = 0; k < 4; ++k) below[k] = __m256i(_mm256_cmp_pd(_mm256_loadu_pd(edges + 4 * k), _mm256_set1_pd(x), _CMP_LT_OQ));
+    const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(below[0], below[1]), _mm256_packs_epi32(below[2], below[3]));
+    return __builtin_popcount(_mm256_movemask_epi8(packed)) / 2;
+  }
+};
+#endif
+
+// Finds a value's group of edges, and then its place in that.
+template <class T, class Count>
+void BinWith(Count count, const char* values, int64_t n_rows, int64_t n_columns, int64_t row_stride, int64_t column_stride,
+             const double* edges, uint8_t* out, int64_t out_stride) {
+  constexpr int64_t kTile = 256;  // a tile stays in cache
   for (int64_t tile = 0; tile < n_rows; tile += kTile) {
-    const int64_t end = std::min(tile + kTile, n_rows);
+    const int64_t size = std::min(kTile, n_rows - tile);
     for (int64_t c = 0; c < n_columns; ++c) {
-      const double* column_edges = edges + c * kEdges;
-      for (int64_t first = tile; first < end; first += kLanes) {
-        double x[kLanes];
-        int64_t below[kLanes] = {};
-        for (int i = 0; i < kLanes; ++i) {
-          T value;
-          std::memcpy(&value, values + std::min(first + i, end - 1) * row_stride + c * column_stride, sizeof value);
-          x[i] = value;
-        }
-#pragma GCC unroll 8
-        for (int step = kEdges / 2; step > 0; step /= 2) {
-#pragma GCC unroll 8
-          for (int i = 0; i < kLanes; ++i) below[i] += step * (x[i] > column_edges[below[i] + step - 1]);
-        }
-        for (int i = 0; i < kLanes && first + i < end; ++i) out[(first + i) * out_stride + c] = below[i] + (x[i] == x[i]);
+      const double* const own = edges + c * kEdges;
+      double lasts[kGroup], x[kTile];
+      uint8_t first[kTile];
+      for (int64_t g = 0; g < kGroup; ++g) lasts[g] = own[g * kGroup + kGroup - 1];
+      for (int64_t i = 0; i < size; ++i) {
+        T value;
+        std::memcpy(&value, values + (tile + i) * row_stride + c * column_stride, sizeof value);
+        x[i] = value;
       }
+      for (int64_t i = 0; i < size; ++i) first[i] = kGroup * count(lasts, x[i]);
+      for (int64_t i = 0; i < size; ++i) out[(tile + i) * out_stride + c] = first[i] + count(own + first[i], x[i]) + (x[i] == x[i]);
     }
   }
+}
+
+template <class T, class... Arguments>
+void Bin(Arguments... arguments) {
+#if defined(__x86_64__)
+  if (HasAvx2()) return RunWithAvx2([=] { BinWith<T>(CountWithAvx2(), arguments...); });
+#endif
+  BinWith<T>(CountPlainly(), arguments...);
 }
 
 template <class T>
@@ -92,7 +117,8 @@ JB_EXPORT void jaxboost_bin_entries(const char* values, int64_t item_size, int64
 JB_EXPORT void jaxboost_bin(const char* values, int64_t item_size, int64_t n_rows, int64_t n_columns,
                             int64_t row_stride, int64_t column_stride, const double* edges, uint8_t* out,
                             int64_t out_stride) {
-  (item_size == 4 ? Bin<float> : Bin<double>)(values, n_rows, n_columns, row_stride, column_stride, edges, out, out_stride);
+  if (item_size == 4) Bin<float>(values, n_rows, n_columns, row_stride, column_stride, edges, out, out_stride);
+  else Bin<double>(values, n_rows, n_columns, row_stride, column_stride, edges, out, out_stride);
 }
 
 // Writes rows of `bins` into the columns of `out`.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sapling.h"
+#include "sweep.h"
 
 namespace jaxboost {
 
@@ -45,7 +46,7 @@ class DenseSearch {
         if (leaf >= 0 && tree_.leaves[leaf].can_split) alone.push_back(leaf);
       }
     }
-    if (!subtracted.empty()) EvaluatePairs(subtracted);
+    if (!subtracted.empty()) IsWorthSweeping(subtracted) ? SweepPairs(subtracted) : EvaluatePairs(subtracted);
     if (!alone.empty()) EvaluateAlone(alone);
   }
 
@@ -158,20 +159,48 @@ class DenseSearch {
     std::array<Split<S>, 2> best;
   };
 
+  std::vector<Job> JobsOnStrips(const std::vector<Pair>& pairs, int least_strips) const {
+    const int n_columns = columns_.size(), n_strips = std::max<int>(CeilDiv(n_columns, kStrip), least_strips);
+    std::vector<Job> jobs(pairs.size() * n_strips);
+    for (size_t j = 0; j < jobs.size(); ++j) {
+      jobs[j].pair = pairs[j / n_strips];
+      jobs[j].begin = j % n_strips * n_columns / n_strips;
+      jobs[j].end = (j % n_strips + 1) * n_columns / n_strips;
+    }
+    return jobs;
+  }
+
+  bool IsWorthSweeping(const std::vector<Pair>& pairs) const {
+    int64_t n_counted = 0;
+    for (const Pair& pair : pairs) n_counted += RowCount(pair.counted);
+    return Sweep<S>::Pays(tree_.problem.n_rows, row_width_, pairs.size(), n_counted, tree_.team.size()) &&
+           int64_t(pairs.size()) * CeilDiv(columns_.size(), kStrip) * (tree_.team.size() - 1) <= tree_.problem.spare_parts;
+  }
+
+  void SweepPairs(const std::vector<Pair>& pairs) {
+    const int n_threads = tree_.team.size();
+    std::vector<Job> jobs = JobsOnStrips(pairs, 1);
+    for (size_t j = 0; j < jobs.size(); ++j) jobs[j].n_parts = n_threads, jobs[j].first_part = j * (n_threads - 1);
+    Sweep<S> sweep(tree_.partition, bins_, row_width_, tree_.root.cells);
+    tree_.team.For(n_threads, tree_.problem.n_rows, [&](int64_t part) {
+      std::vector<typename Sweep<S>::Target> targets;
+      for (const Job& job : jobs) {
+        targets.push_back({job.pair.counted, &places_[job.begin], &widths_[job.begin], job.end - job.begin, SumsOf(job, part)});
+      }
+      sweep.Work(targets);
+    });
+    FinishByColumn(jobs, 1);
+  }
+
   std::vector<Job> JobsFor(const std::vector<Pair>& pairs, int64_t cost) const {
     const int n_columns = columns_.size(), n_threads = tree_.team.size();
     // Few rows are shared out by column, as parts would each have to clear and sum a whole histogram.
     const bool by_column = cost < 16 * scan_cost_ * n_threads && cost > 8000;
-    const int64_t wanted = by_column ? std::min<int64_t>(CeilDiv(n_threads, pairs.size()), n_columns) : 1;
-    const int n_strips = std::max(CeilDiv(n_columns, kStrip), wanted);
+    std::vector<Job> jobs = JobsOnStrips(pairs, by_column ? std::min<int64_t>(CeilDiv(n_threads, pairs.size()), n_columns) : 1);
+    const int64_t n_strips = jobs.size() / pairs.size();
     const int64_t share = std::max<int64_t>(cost / (n_threads == 1 ? 1 : 2 * n_threads), 1);
-    std::vector<Job> jobs(pairs.size() * n_strips);
     int used_parts = 0;
-    for (size_t j = 0; j < jobs.size(); ++j) {
-      Job& job = jobs[j];
-      job.pair = pairs[j / n_strips];
-      job.begin = j % n_strips * n_columns / n_strips;
-      job.end = (j % n_strips + 1) * n_columns / n_strips;
+    for (Job& job : jobs) {
       const int64_t counting = CountingCost(job.pair.counted, job.end - job.begin);
       job.n_parts = std::min({CeilDiv(counting, share), counting * n_strips / (4 * scan_cost_), tree_.partition.n_blocks(),
                               int64_t{tree_.problem.spare_parts - used_parts + 1}});
@@ -189,10 +218,9 @@ class DenseSearch {
     int64_t cost = 0;
     for (const Pair& pair : pairs) cost += CountingCost(pair.counted, columns_.size()) + scan_cost_;
     std::vector<Job> jobs = JobsFor(pairs, cost);
-    std::vector<std::pair<Job*, int>> parts, columns;
+    std::vector<std::pair<Job*, int>> parts;
     for (Job& job : jobs) {
       for (int part = 0; part < job.n_parts; ++part) parts.emplace_back(&job, part);
-      for (int i = job.begin; i < job.end && job.n_parts > kMostPartsForOne; ++i) columns.emplace_back(&job, i);
     }
     auto size = [&](const auto& task) { return RowCount(task.first->pair.counted) / task.first->n_parts; };
     if (tree_.team.size() > 1 && pairs.size() > 1) {
@@ -209,9 +237,17 @@ class DenseSearch {
       if (job.n_parts <= kMostPartsForOne && --job.unfinished == 0) job.best = Finish(job, job.begin, job.end);
     });
     for (const Job& job : jobs) Offer(job.pair, job.best);
+    FinishByColumn(jobs, kMostPartsForOne + 1);
+  }
 
+  // Finishes the counted jobs that have at least `least_parts`.
+  void FinishByColumn(const std::vector<Job>& jobs, int least_parts) {
+    std::vector<std::pair<const Job*, int>> columns;
+    for (const Job& job : jobs) {
+      for (int i = job.begin; i < job.end && job.n_parts >= least_parts; ++i) columns.emplace_back(&job, i);
+    }
     std::vector<std::array<Split<S>, 2>> found(columns.size());
-    tree_.team.For(columns.size(), columns.size() * kMostPartsForOne * kBins * S, [&](int64_t t) {
+    tree_.team.For(columns.size(), columns.size() * 4 * kBins * S, [&](int64_t t) {
       found[t] = Finish(*columns[t].first, columns[t].second, columns[t].second + 1);
     });
     for (size_t t = 0; t < columns.size(); ++t) Offer(columns[t].first->pair, found[t]);

@@ -135,7 +135,7 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
     const int most_leaves = std::min({n_leaves, n, int64_t{1} << std::min(max_depth, 16)});
     const int max_leaves = settings.Limit("max_leaves", most_leaves);
     const bool best_first = settings["max_leaves"] >= 1;
-    const int spare_parts = 2 * std::max<int64_t>(pool.num_threads(), 1);
+    const int spare_parts = 8 * std::max<int64_t>(pool.num_threads(), 1);
     const Entries entries = {n_entries, is_sparse ? place.typed_data() : nullptr, usual.typed_data(),
                              row_starts.typed_data(), by_row.typed_data(), column_starts.typed_data(),
                              entry_rows.typed_data(), entry_bins.typed_data(), codes.typed_data(),
@@ -160,6 +160,11 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
 }  // namespace
 
 JB_EXPORT int64_t jaxboost_release_scratch() { return Scratch::Release(); }
+
+// Uses none past `most`, so that one machine can test every version of a kernel. Returns those now in use.
+JB_EXPORT int64_t jaxboost_limit_instructions(int64_t most) {
+  return instructions_in_use = static_cast<Instructions>(std::clamp<int64_t>(most, kBaseline, BestInstructions()));
+}
 
 }  // namespace jaxboost
 

@@ -26,13 +26,18 @@ struct Cells<1> {
   static constexpr int kCurvatureShift = 15, kGradientShift = 39;
 
   static Cell Pack(const int32_t* values) {
-    return int64_t{values[0]} * (int64_t{1} << kGradientShift) + (int64_t{values[1]} << kCurvatureShift) + 1;
+    return int64_t{values[0]} * (int64_t{1} << kGradientShift) + (int64_t{values[1]} << kCurvatureShift) + values[2];
   }
 
   static int32_t Unpack(const Cell& cell, int plane) {
     const uint64_t bits = cell;
     if (plane == 0) return static_cast<int32_t>(bits >> 32) >> (kGradientShift - 32);
     return plane == 1 ? bits >> kCurvatureShift & 0xFFFFFF : bits & 0x7FFF;
+  }
+
+  // Whether there is room for rows whose magnitudes have these sums.
+  static bool Holds(const int32_t* sums) {
+    return sums[0] < 1 << (63 - kGradientShift) && sums[1] < 1 << (kGradientShift - kCurvatureShift) && sums[2] < 1 << kCurvatureShift;
   }
 
   // Adds a row's magnitudes to `load`, and says whether a field of some bin could now overflow.
@@ -53,7 +58,7 @@ struct Cells<6> {
   typedef int32_t Cell __attribute__((vector_size(32)));
   using Lanes = Cell;
 
-  static Cell Pack(const int32_t* v) { return Cell{v[0], v[1], v[2], v[3], v[4], v[5], v[6], 1}; }
+  static Cell Pack(const int32_t* v) { return Cell{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]}; }
   static int32_t Unpack(const Cell& cell, int plane) { return reinterpret_cast<const int32_t*>(&cell)[plane]; }
   static bool Overflows(uint64_t&, const Cell&) { return false; }
   static constexpr uint64_t kEmptyLoad = 0;
@@ -108,6 +113,17 @@ struct Merging {
   int LastBinOf(int merged) const { return merged ? ((merged + 1) << shift) - 1 - lift : 0; }
 };
 
+// Memory that will be counted next, asked for in order while other rows are counted: a step of each for a row.
+struct Lookahead {
+  const char *bins, *cells;
+  int64_t bins_step, cells_step;
+
+  void Advance() {
+    Prefetch(bins), Prefetch(bins + bins_step / 2), Prefetch(cells);
+    bins += bins_step, cells += cells_step;
+  }
+};
+
 // Counts rows into the running sums of up to kStrip columns.
 template <int S>
 class Counter {
@@ -123,7 +139,8 @@ class Counter {
   }
 
   // `rows` is read up to kAhead places past its end, though only to prefetch.
-  void Add(const uint8_t* bins, int64_t n_columns, const Cell* cells, const uint16_t* rows, int64_t n_rows) {
+  void Add(const uint8_t* bins, int64_t n_columns, const Cell* cells, const uint16_t* rows, int64_t n_rows,
+           Lookahead* lookahead = nullptr) {
     const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
     for (int64_t i = 0; i < std::min<int64_t>(kAhead, n_rows); ++i) {  // no row before these has asked for them
       Prefetch(bins + rows[i] * n_columns + columns_[0]);
@@ -131,8 +148,11 @@ class Counter {
       Prefetch(cells + rows[i]);
     }
     while (n_rows > 0) {
-      const Batch batch = {bins, n_columns, cells, rows, n_rows};
-      const int64_t done = mergings_ ? AddSomeMerged(batch) : dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
+      const Batch batch = {bins, n_columns, cells, rows, n_rows, lookahead};
+      const int64_t done = mergings_             ? AddSomeMerged(batch)
+                           : !dense              ? AddSome<kApart, kStrip>(batch)
+                           : S == 1 && lookahead ? AddSome<S == 1 ? kStreamed : kNeighbours, kStrip>(batch)
+                                                 : AddSome<kNeighbours, kStrip>(batch);
       if (done == n_rows) return;
       Flush();
       Clear();
@@ -158,14 +178,18 @@ class Counter {
     const Cell* cells;
     const uint16_t* rows;
     int64_t n_rows;
+    Lookahead* lookahead;
   };
 
-  // Adds rows for as long as no cell can overflow, and returns how many. With Dense, the columns are neighbours.
+  enum Layout { kApart, kNeighbours, kStreamed };  // of the columns; the last are neighbours too
+
+  // Adds rows for as long as no cell can overflow, and returns how many.
   // This loop is most of a fit and is bound by its instruction count, so it is compiled for each multiple of 4 columns.
-  template <bool Dense, int64_t Whole>
+  template <Layout Columns, int64_t Whole>
   int64_t AddSome(const Batch& batch) {
+    constexpr bool Dense = Columns != kApart;
     if constexpr (Whole > 0) {
-      if (width_ < Whole) return AddSome<Dense, Whole - 4>(batch);
+      if (width_ < Whole) return AddSome<Columns, Whole - 4>(batch);
     }
     return Vectorized([&]() -> int64_t {
       const int64_t first = columns_[0], last = columns_[width_ - 1] - first, rest = width_ - Whole;
@@ -176,15 +200,18 @@ class Counter {
       for (int j = 0; j < width_ && !Dense; ++j) place[j] = columns_[j] - first;
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
       uint64_t load = load_;
-      for (const uint16_t *at = batch.rows, *end = at + batch.n_rows; at < end; ++at) {
-        const int64_t ahead = at[kAhead];
+      Lookahead lookahead = Columns == kStreamed ? *batch.lookahead : Lookahead{};
+      const uint16_t* at = batch.rows;
+      for (const uint16_t* end = at + batch.n_rows; at < end; ++at) {
+        if (Columns == kStreamed) lookahead.Advance();
+        const int64_t ahead = at[Columns == kStreamed ? kAhead / 3 : kAhead];
         Prefetch(bins + ahead * n_columns);
         Prefetch(bins + ahead * n_columns + last);
         for (int64_t line = 64; !Dense && line < last; line += 64) Prefetch(bins + ahead * n_columns + line);
         Prefetch(cells + ahead);
         const Cell cell = cells[*at];
         const uint8_t* row = bins + *at * n_columns;
-        if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) return at - batch.rows;
+        if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) break;
 #pragma GCC unroll 8
         for (int64_t j = 0; j < Whole; j += 4) {
           uint32_t four = 0;
@@ -195,8 +222,9 @@ class Counter {
           sums[Whole + k][row[Dense ? Whole + k : place[Whole + k]]] += cell;
         }
       }
+      if (Columns == kStreamed) *batch.lookahead = lookahead;
       load_ = load;
-      return batch.n_rows;
+      return at - batch.rows;
     });
   }
 

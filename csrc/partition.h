@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <cstring>
 #include <vector>
 
+#include "divide.h"
 #include "router.h"
 #include "team.h"
 
@@ -29,6 +29,8 @@ class Partition {
     n_blocks_ = CeilDiv(n_rows, block_size_);
   }
 
+  int64_t n_rows() const { return n_rows_; }
+  int64_t block_size() const { return block_size_; }
   int64_t n_blocks() const { return n_blocks_; }
   int64_t first_row(int64_t block) const { return block * block_size_; }
   int size(int64_t block) const { return std::min(block_size_, n_rows_ - first_row(block)); }
@@ -87,76 +89,11 @@ class Partition {
     }
   }
 
-  // A stable partition with no branch on the data. Returns how many rows come first.
   template <class First>
   int Divide(int64_t block, Run run, const First& first) {
     uint16_t* list = rows(block, run);
-    uint16_t* rest = spare_ + (list - rows_);
-    int64_t i = 0, kept = 0;
-#if defined(__x86_64__)
-    if (HasAvx2()) kept = DivideByEights(list, rest, i = run.size / 8 * 8, first);
-#endif
-    for (; i < run.size; ++i) {
-      const uint16_t row = list[i];
-      list[kept] = rest[i - kept] = row;
-      kept += first(row);
-    }
-    std::memcpy(list + kept, rest, (run.size - kept) * sizeof *list);
-    return kept;
+    return DivideRows(list, spare_ + (list - rows_), run.size, first);
   }
-
-#if defined(__x86_64__)
-  template <class First>
-  static uint32_t AskEach(const uint16_t* rows, const First& first) {
-    uint32_t mask = 0;
-    for (int64_t k = 7; k >= 0; --k) mask = 2 * mask + first(rows[k]);
-    return mask;
-  }
-
-  template <class First>
-  JB_AVX2 static uint32_t MaskOfEight(const uint16_t* rows, const First& first) {
-    if constexpr (std::is_same_v<First, RowBits>) {  // rows are in order, so one vector mostly holds all eight bits
-      const uint32_t word = rows[0] >> 5;
-      if (__builtin_expect((rows[7] >> 5) - word < 8, 1)) {
-        const __m256i eight = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(rows)));
-        const __m256i window = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(first.words + word));
-        const __m256i places = _mm256_sub_epi32(_mm256_srli_epi32(eight, 5), _mm256_set1_epi32(word));
-        const __m256i to_top = _mm256_andnot_si256(eight, _mm256_set1_epi32(31));
-        return _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_permutevar8x32_epi32(window, places), to_top)));
-      }
-    }
-    return AskEach(rows, first);
-  }
-
-  template <class First>
-  JB_AVX2 static int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First& given) {
-    // For each 8-bit mask, the byte shuffle that moves the marked rows to the front.
-    alignas(16) static constexpr auto kShuffles = [] {
-      std::array<std::array<uint16_t, 8>, 256> shuffles = {};
-      for (int mask = 0; mask < 256; ++mask) {
-        for (int k = 0, to = 0; k < 8; ++k) {
-          if (mask >> k & 1) shuffles[mask][to++] = 0x0100 + 0x0202 * k;
-        }
-      }
-      return shuffles;
-    }();
-    const auto* shuffles = reinterpret_cast<const __m128i*>(kShuffles.data());
-    // A local copy is known not to change when a row is stored, so it stays in registers.
-    const std::conditional_t<std::is_same_v<First, RowBits>, const First&, First> first = given;
-    int64_t kept = 0;
-    for (int64_t i = 0; i < size; i += 8) {
-      if constexpr (std::is_same_v<First, ByRow>) {
-        for (int64_t k = 0; k < 8; ++k) Prefetch(first.Address(list[std::min(i + 64, size - 8) + k]));
-      }
-      const uint32_t mask = MaskOfEight(list + i, first);
-      const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(list + i));
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(list + kept), _mm_shuffle_epi8(eight, shuffles[mask]));
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(rest + i - kept), _mm_shuffle_epi8(eight, shuffles[255 - mask]));
-      kept += __builtin_popcount(mask);
-    }
-    return kept;
-  }
-#endif
 
   static constexpr int64_t kSmallestBlock = 4096;
 

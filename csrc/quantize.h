@@ -20,7 +20,7 @@ struct Quantized {
   double gain_unit;  // converts a gain back to the gradients' units
 };
 
-// Inactive rows must have zero gradient and curvature. Gradients past `n_gradients` count as zero.
+// Inactive rows must have zero gradient and curvature, and get an empty cell. Gradients past `n_gradients` count as zero.
 template <int S>
 Quantized<S> Quantize(Team& team, const Problem& problem, const TreeInput& in, typename Cells<S>::Cell* out) {
   const int64_t n_rows = problem.n_rows;
@@ -75,7 +75,10 @@ Quantized<S> Quantize(Team& team, const Problem& problem, const TreeInput& in, t
     for (int k = 0; k < 2; ++k) whole.largest[k] = std::max(whole.largest[k], piece.largest[k]);
     whole.sums.template Add<1>(piece.sums);
   }
-  if (!std::isfinite(std::accumulate(whole.size, whole.size + S + 1, 0.0))) return {whole.sums, 0, 1};
+  if (!std::isfinite(std::accumulate(whole.size, whole.size + S + 1, 0.0))) {
+    std::fill_n(out, n_rows, typename Cells<S>::Cell{});
+    return {whole.sums, 0, 1};
+  }
 
   auto scale_of = [&](float size, int32_t largest_bits) {
     auto exponent = [](float x) { int e; std::frexp(x, &e); return e; };
@@ -109,9 +112,11 @@ Quantized<S> Quantize(Team& team, const Problem& problem, const TreeInput& in, t
       if (s < S) piece.squares += sum(n, [&](int64_t i) { return values[i] * scale * (values[i] * scale); });
     }
     auto* __restrict cells = out + first;
+    const uint8_t* __restrict counted = active + first;
     for (int64_t i = 0; i < n; ++i) {
-      int32_t values[S + 1];
+      int32_t values[S + 2];
       for (int s = 0; s <= S; ++s) values[s] = planes[s][i];
+      values[S + 1] = counted[i] != 0;
       cells[i] = Cells<S>::Pack(values);
     }
   });

@@ -1,9 +1,11 @@
-// The histograms of several trees' roots, counted before any of the trees grows.
+// The histograms of a round's roots, counted before any of its trees grows.
 //
-// Every root has the same rows, so one vector addition puts a row in a bin of four trees. As those are all the rows,
-// they are read two columns at a time from the column-major table, which keeps the bins in the fastest cache.
+// As a root has all the rows, they are read a few columns at a time from the column-major table, which keeps the bins in
+// the fastest cache. And as every root has the same rows, one vector addition puts a row in a bin of four trees.
 #pragma once
 
+#include <atomic>
+#include <cstdlib>
 #include <numeric>
 #include <vector>
 
@@ -22,47 +24,89 @@ struct Root {
   int64_t n_parts = 0;
 };
 
-// Counts one part of the rows into up to kStrip columns of up to kLanes roots.
+template <int kLanes>
+struct CellsSideBySide {
+  typedef Cells<1>::Cell Type __attribute__((vector_size(kLanes * sizeof(Cells<1>::Cell))));
+};
+
+template <>
+struct CellsSideBySide<1> {
+  using Type = Cells<1>::Cell;  // a scalar addition to memory is quicker than a vector of one
+};
+
+// Counts some of the rows into up to kStrip columns of up to `kLanes` roots, which is 1 or 4.
+template <int kLanes>
 class RootCounter {
  public:
-  static constexpr int kLanes = 4;
+  static constexpr int64_t kTile = kLanes == 1 ? 8192 : 2048;
 
   RootCounter(const Problem& problem, const Root<1>* roots, int n_roots, const int32_t* columns, int width, int64_t part)
-      : problem_(problem), roots_(roots), n_roots_(n_roots), columns_(columns), width_(width), part_(part) {}
+      : problem_(problem), roots_(roots), n_roots_(n_roots), columns_(columns), width_(width), part_(part) {
+    Clear();
+  }
 
-  void Count(int64_t row, int64_t end) {
-    for (bool is_first = true; is_first || row < end; is_first = false) {
-      std::memset(cells_, 0, CeilDiv(width_, kTogether) * kTogether * sizeof *cells_);
-      std::fill_n(loads_, kLanes, Cells<1>::kEmptyLoad);
-      for (int64_t size = kTile; size == kTile; row += size) {
-        size = FillTile(row, std::min(kTile, end - row));
-        for (int j = 0; j < width_; j += kTogether) AddTile(row, size, j);
+  // Takes up to kTile rows.
+  void Add(int64_t first, int64_t end) {
+    for (int64_t size; (size = end - first) > 0; first += size) {
+      if (!MakeRoom(first, size)) {
+        Flush();
+        while (!MakeRoom(first, size)) size /= 2;
       }
-      Flush(is_first);
+      const Lanes* const tile = Tile(first, size);
+      for (int j = 0; j < width_; j += kTogether) AddTile(tile, first, size, j);
     }
+  }
+
+  void Flush() {
+    for (int j = 0; j < width_; ++j) {
+      const int n_bins = problem_.Width(columns_[j]);
+      for (int l = 0; l < n_roots_; ++l) {
+        Cell own[kBins];
+        for (int b = 0; b < n_bins; ++b) std::memcpy(own + b, reinterpret_cast<const Cell*>(&cells_[j][b]) + l, sizeof(Cell));
+        roots_[l].sums[part_ * problem_.n_dense + problem_.Place(columns_[j])].Take(own, n_bins, flushed_);
+      }
+    }
+    flushed_ = true;
+    Clear();
   }
 
  private:
   using Cell = Cells<1>::Cell;
-  typedef Cell Lanes __attribute__((vector_size(kLanes * sizeof(Cell))));
-  static constexpr int64_t kTile = 2048, kTogether = 2, kStride = kBins + 2;
+  using Lanes = typename CellsSideBySide<kLanes>::Type;
+  static constexpr int64_t kTogether = kLanes == 1 ? 4 : 2, kStride = kBins + 8 / kLanes;
 
-  // Takes up to `size` rows, for as long as no cell can overflow. Returns how many.
-  int64_t FillTile(int64_t first, int64_t size) {
-    const uint8_t* const active = problem_.active + first;
-    const Cell* cells[kLanes];
-    uint64_t loads[kLanes];
-    for (int l = 0; l < kLanes; ++l) cells[l] = roots_[std::min(l, n_roots_ - 1)].cells + first, loads[l] = loads_[l];
-    for (int64_t i = 0; i < size; ++i) {
-      bool overflows = false;
-      for (int l = 0; l < kLanes; ++l) overflows |= Cells<1>::Overflows(loads[l], tile_[i][l] = cells[l][i] & -Cell{active[i] != 0});
-      if (__builtin_expect(overflows, 0)) return i;
-    }
-    std::copy_n(loads, kLanes, loads_);
-    return size;
+  void Clear() {
+    std::memset(cells_, 0, CeilDiv(width_, kTogether) * kTogether * sizeof *cells_);
+    std::fill_n(loads_, kLanes, Sums<1>{});
   }
 
-  void AddTile(int64_t first, int64_t size, int j) {
+  // Reserves room for some rows, unless a cell could then overflow.
+  bool MakeRoom(int64_t first, int64_t size) {
+    Sums<1> loads[kLanes];
+    std::copy_n(loads_, kLanes, loads);
+    for (int l = 0; l < n_roots_; ++l) {
+      const Cell* const cells = roots_[l].cells + first;
+      int32_t gradient = 0, curvature = 0;
+      for (int64_t i = 0; i < size; ++i) gradient += std::abs(Cells<1>::Unpack(cells[i], 0)), curvature += Cells<1>::Unpack(cells[i], 1);
+      loads[l].template Add<1>({{gradient, curvature, static_cast<int32_t>(size)}});
+      if (!Cells<1>::Holds(loads[l].of)) return false;
+    }
+    std::copy_n(loads, kLanes, loads_);
+    return true;
+  }
+
+  const Lanes* Tile(int64_t first, int64_t size) {
+    if constexpr (kLanes == 1) {
+      return roots_[0].cells + first;
+    } else {
+      const Cell* cells[kLanes];
+      for (int l = 0; l < kLanes; ++l) cells[l] = roots_[std::min(l, n_roots_ - 1)].cells + first;
+      for (int64_t i = 0; i < size; ++i) tile_[i] = Lanes{cells[0][i], cells[1][i], cells[2][i], cells[3][i]};
+      return tile_;
+    }
+  }
+
+  void AddTile(const Lanes* tile, int64_t first, int64_t size, int j) {
     const uint8_t* bins[kTogether];
     for (int k = 0; k < kTogether; ++k) {
       bins[k] = problem_.columns + problem_.Place(columns_[std::min(j + k, width_ - 1)]) * problem_.n_rows + first;
@@ -70,25 +114,14 @@ class RootCounter {
     Vectorized([&] {
       const uint8_t* from[kTogether];
       std::copy_n(bins, kTogether, from);
-      const Lanes* const tile = tile_;
+      const Lanes* const rows = tile;
       Lanes(*const sums)[kStride] = cells_ + j;
 #pragma GCC unroll 2
       for (int64_t i = 0, n = size; i < n; ++i) {
-        const Lanes row = tile[i];
+        const Lanes row = rows[i];
         for (int k = 0; k < kTogether; ++k) sums[k][from[k][i]] += row;
       }
     });
-  }
-
-  void Flush(bool is_first) {
-    for (int j = 0; j < width_; ++j) {
-      const int n_bins = problem_.Width(columns_[j]);
-      for (int l = 0; l < n_roots_; ++l) {
-        Cell own[kBins];
-        for (int b = 0; b < n_bins; ++b) own[b] = cells_[j][b][l];
-        roots_[l].sums[part_ * problem_.n_dense + problem_.Place(columns_[j])].Take(own, n_bins, !is_first);
-      }
-    }
   }
 
   const Problem& problem_;
@@ -97,18 +130,19 @@ class RootCounter {
   const int32_t* const columns_;
   const int width_;
   const int64_t part_;
-  uint64_t loads_[kLanes];
-  alignas(64) Lanes tile_[kTile], cells_[kStrip][kStride];
+  bool flushed_ = false;
+  Sums<1> loads_[kLanes];  // the magnitudes of all the rows in the cells
+  alignas(64) Lanes cells_[kStrip][kStride], tile_[kLanes == 1 ? 1 : kTile];
 };
 
 // Counts a round's roots, a batch at a time.
 class Roots {
-  static constexpr int64_t kLanes = RootCounter::kLanes;
+  static constexpr int64_t kLanes = 4, kLeastRows = 8192;
 
  public:
   Roots(const Problem& problem, int64_t n_trees, int64_t n_threads) : problem_(problem) {
     constexpr int64_t kBytesForEachThread = 16 << 20;
-    for (int c = 0; c < problem.n_columns; ++c) {
+    for (int c = 0; c < problem.n_columns && problem.n_rows >= kLeastRows && problem.columns; ++c) {
       if (problem.n_bins[c] > 1 && problem.Place(c) >= 0) columns_.push_back(c);
     }
     const int64_t bytes_of_a_tree = problem.n_rows * sizeof(Cells<1>::Cell) + problem.n_dense * sizeof(Cumulative<1>);
@@ -120,13 +154,13 @@ class Roots {
 
   // A tree would count only its own rows and columns, and a small one finds all its bins in cache anyway.
   bool AreWorthCounting() const {
-    constexpr int64_t kLeastRows = 8192, kLeastCells = 1 << 20;
-    constexpr double kCostOfAGroup = 1.4;  // in roots that are counted alone
+    constexpr int64_t kLeastCells = 1 << 20;
+    constexpr double kCostOfOne = 0.8, kCostOfAGroup = 1.4;  // in roots that are counted by rows
     const int64_t n_rows = problem_.n_rows, n_cells = n_rows * columns_.size() * batch_size_;
-    if (batch_size_ == 1 || !problem_.columns || n_rows < kLeastRows || n_cells < kLeastCells) return false;
+    if (n_cells < kLeastCells) return false;
     const double n_active = n_rows - std::count(problem_.active, problem_.active + n_rows, 0);
     const double own_share = n_active / n_rows * std::fmin(problem_.settings["colsample_bytree"], 1);
-    return kCostOfAGroup * CeilDiv(batch_size_, kLanes) < batch_size_ * own_share;
+    return (batch_size_ == 1 ? kCostOfOne : kCostOfAGroup * CeilDiv(batch_size_, kLanes)) < batch_size_ * own_share;
   }
 
   int64_t batch_size() const { return batch_size_; }
@@ -147,11 +181,18 @@ class Roots {
     const int64_t n_strips = CeilDiv(n_columns, kStrip), n_groups = CeilDiv(n_trees, kLanes);
     int64_t n_rows = problem_.n_rows;
     while (n_rows > 0 && !problem_.active[n_rows - 1]) --n_rows;  // evaluation sets and padding come last
-    team.For(n_parts_ * n_strips * n_groups, n_rows * n_columns, [&](int64_t task) {
-      const int64_t tree = task % n_groups * kLanes, strip = task / n_groups % n_strips, part = task / n_groups / n_strips;
+    std::vector<std::atomic<int64_t>> unclaimed(n_strips * n_groups);  // the first such row, which parts share
+    team.For(n_parts_ * unclaimed.size(), n_rows * n_columns, [&](int64_t task) {
+      const int64_t tree = task % n_groups * kLanes, strip = task / n_groups % n_strips, part = task / unclaimed.size();
       const int64_t begin = strip * n_columns / n_strips, end = (strip + 1) * n_columns / n_strips;
-      RootCounter counter(problem_, &roots[tree], std::min(kLanes, n_trees - tree), &columns_[begin], end - begin, part);
-      counter.Count(part * n_rows / n_parts_, (part + 1) * n_rows / n_parts_);
+      auto count = [&](auto&& counter) {
+        for (int64_t row; (row = unclaimed[task % unclaimed.size()].fetch_add(counter.kTile)) < n_rows;) {
+          counter.Add(row, std::min(row + counter.kTile, n_rows));
+        }
+        counter.Flush();
+      };
+      if (tree + 1 == n_trees) count(RootCounter<1>(problem_, &roots[tree], 1, &columns_[begin], end - begin, part));
+      else count(RootCounter<kLanes>(problem_, &roots[tree], std::min(kLanes, n_trees - tree), &columns_[begin], end - begin, part));
     });
     return roots;
   }

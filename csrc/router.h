@@ -12,7 +12,7 @@ namespace jaxboost {
 
 constexpr int64_t kLargestBlock = 65536;
 
-// A bit for each row of a block, with room for a vector to be read past the end.
+// A bit for each row of a block, with room for two vectors to be read past the end.
 struct RowBits {
   uint32_t words[kLargestBlock / 32 + 32];
 
@@ -50,7 +50,7 @@ class Router {
     if (!problem_->columns) return use(ByRow{problem_->bins + first * problem_->n_dense + place, goes_left_, problem_->n_dense});
     const uint8_t* bins = problem_->columns + place * problem_->n_rows + first;
 #if defined(__x86_64__)
-    if (HasAvx2() && n_asked * kRowsWorthBits >= size) {
+    if (HasAvx2() && n_asked * (HasAvx512() ? kRowsWorthWideBits : kRowsWorthBits) >= size) {
       RowBits bits;
       FillBits(bins, size, bits);
       return use(bits);
@@ -60,7 +60,8 @@ class Router {
   }
 
  private:
-  static constexpr int64_t kRowsWorthBits = 10;  // deciding a whole block pays if one row in this many is asked about
+  // Deciding a whole block pays if one row in this many is asked about.
+  static constexpr int64_t kRowsWorthBits = 10, kRowsWorthWideBits = 24;
 
   template <class Use>
   void WithEntries(int64_t first, int64_t size, int64_t n_asked, const Use& use) const {
@@ -88,10 +89,24 @@ class Router {
 #if defined(__x86_64__)
   JB_AVX2 void FillBits(const uint8_t* bins, int64_t size, RowBits& bits) const {
     const BinSet left(left_bins_);
-    int64_t row = 0;
+    int64_t row = HasAvx512() ? FillBySixtyFours(bins, size, bits) : 0;
     for (; row + 32 <= size; row += 32) bits.words[row / 32] = ~_mm256_movemask_epi8(left.Lacks(bins + row));
     bits.words[row / 32] = 0;
     for (; row < size; ++row) bits.words[row / 32] |= uint32_t{goes_left_[bins[row]]} << row % 32;
+  }
+
+  // Returns how many rows it has decided.
+  JB_AVX512 int64_t FillBySixtyFours(const uint8_t* bins, int64_t size, RowBits& bits) const {
+    const __m512i bytes = _mm512_maskz_loadu_epi8(0xFFFFFFFF, left_bins_), low5 = _mm512_set1_epi8(31);
+    const __m512i bit_of = _mm512_set1_epi64(0x8040201008040201);
+    int64_t row = 0;
+    for (; row + 64 <= size; row += 64) {
+      const __m512i bin = _mm512_loadu_si512(bins + row);
+      const __m512i byte = _mm512_maskz_permutexvar_epi8(~0ull, _mm512_srli_epi16(bin, 3) & low5, bytes);
+      const uint64_t left = _mm512_test_epi8_mask(byte, _mm512_shuffle_epi8(bit_of, bin & low5));
+      std::memcpy(bits.words + row / 32, &left, sizeof left);
+    }
+    return row;
   }
 #endif
 

@@ -1,6 +1,7 @@
 // Vector instructions, chosen at run time.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #if defined(__x86_64__)
@@ -10,22 +11,23 @@
 
 namespace jaxboost {
 
+enum Instructions { kBaseline, kAvx2, kAvx512 };  // the last with VBMI2, as from Ice Lake and Zen 4
+
 #if defined(__x86_64__)
 #define JB_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
+#define JB_AVX512 __attribute__((target("avx2,bmi,bmi2,popcnt,avx512f,avx512bw,avx512vbmi,avx512vbmi2"), noinline))
 
 // __builtin_cpu_supports needs a runtime library that Clang does not link on Windows.
-inline bool DetectAvx2() {
-  unsigned a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) || !(c & bit_AVX) || !(c & bit_POPCNT)) return false;
-  constexpr unsigned kVectorRegisters = 6, kWanted = bit_AVX2 | bit_BMI | bit_BMI2;
-  __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));  // the registers that the system saves between threads
-  if ((a & kVectorRegisters) != kVectorRegisters) return false;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & kWanted) == kWanted;
-}
-
-inline bool HasAvx2() {
-  static const bool has = DetectAvx2();
-  return has;
+inline Instructions BestInstructions() {
+  auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  constexpr unsigned kAvx2Registers = 0x06, kAvx512Registers = 0xE6;
+  unsigned a, b, c, d, saved;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_POPCNT)) return kBaseline;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that the system saves between threads
+  if (!has(saved, kAvx2Registers) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return kBaseline;
+  if (!has(b, bit_AVX2 | bit_BMI | bit_BMI2)) return kBaseline;
+  const bool wide = has(saved, kAvx512Registers) && has(b, bit_AVX512F | bit_AVX512BW) && has(c, bit_AVX512VBMI | bit_AVX512VBMI2);
+  return wide ? kAvx512 : kAvx2;
 }
 
 inline void Pause() { __builtin_ia32_pause(); }
@@ -50,9 +52,14 @@ class BinSet {
 };
 #else
 #define JB_AVX2
-inline bool HasAvx2() { return false; }
+inline Instructions BestInstructions() { return kBaseline; }
 inline void Pause() {}
 #endif
+
+inline std::atomic<Instructions> instructions_in_use{BestInstructions()};
+
+inline bool HasAvx2() { return instructions_in_use.load(std::memory_order_relaxed) >= kAvx2; }
+inline bool HasAvx512() { return instructions_in_use.load(std::memory_order_relaxed) >= kAvx512; }
 
 // Asks for a cache line as far as the second level. The first has room for few misses, and histograms need those.
 inline void Prefetch(const void* address) {

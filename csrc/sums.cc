@@ -11,36 +11,41 @@ namespace jaxboost {
 namespace {
 
 // Neighbouring rows add to different copies of a leaf's sum, so that they need not wait for each other.
-constexpr int kCopies = 4;
+constexpr int64_t kCopies = 8, kChunk = 256;
+
+// Adds rows that are all in one leaf to its copies.
+template <class T>
+void AddWholeChunk(const T* values, double* copies) {
+  double lanes[2 * kCopies] = {};
+  for (int64_t i = 0; i < kChunk; i += 2 * kCopies) {
+    for (int64_t j = 0; j < 2 * kCopies; ++j) lanes[j] += values[i + j];
+  }
+  for (int64_t j = 0; j < kCopies; ++j) copies[j] += lanes[j] + lanes[j + kCopies];
+}
 
 // Without `leaves`, every row is in leaf 0.
 template <class T>
 void SumPiece(const T* values, const uint16_t* leaves, int64_t n, int n_leaves, double* out) {
-  constexpr int kChunk = 256;
   static constexpr uint16_t kAllInFirst[kChunk] = {};
   std::vector<double> sums(kCopies * (n_leaves + 1));  // the extra leaf takes any number that is out of range
+  auto copies_of = [at = sums.data()](int64_t leaf) { return at + leaf * kCopies; };
   for (int64_t first = 0; first < n; first += kChunk, values += kChunk) {
     const uint16_t* leaf = leaves ? leaves + first : kAllInFirst;
-    const int size = std::min<int64_t>(kChunk, n - first);
-    uint32_t slot[kChunk], differs = 0;
-    double wide[kChunk];
-    for (int i = 0; i < size; ++i) {
-      slot[i] = std::min<uint32_t>(leaf[i], n_leaves) * kCopies + i % kCopies;
-      wide[i] = values[i];
-      differs |= leaf[i] ^ leaf[0];
+    const int64_t size = std::min(kChunk, n - first);
+    uint16_t least = 0xFFFF, greatest = 0;
+    for (int64_t i = 0; i < size; ++i) least = std::min(least, leaf[i]), greatest = std::max(greatest, leaf[i]);
+    if (size < kChunk || greatest >= n_leaves) {
+      for (int64_t i = 0; i < size; ++i) copies_of(std::min<int>(leaf[i], n_leaves))[i % kCopies] += values[i];
+    } else if (least == greatest) {
+      AddWholeChunk(values, copies_of(least));
+    } else {
+      for (int64_t i = 0; i < kChunk; i += kCopies) {
+#pragma GCC unroll 8
+        for (int64_t j = 0; j < kCopies; ++j) copies_of(leaf[i + j])[j] += values[i + j];
+      }
     }
-    if (differs || size < kChunk) {
-#pragma GCC unroll 4
-      for (int i = 0; i < size; ++i) sums[slot[i]] += wide[i];
-      continue;
-    }
-    double lanes[16] = {};
-    for (int i = 0; i < kChunk; i += 16) {
-      for (int j = 0; j < 16; ++j) lanes[j] += wide[i + j];
-    }
-    for (int j = 0; j < 16; ++j) sums[slot[j]] += lanes[j];
   }
-  for (int l = 0; l < n_leaves; ++l) out[l] = std::accumulate(&sums[l * kCopies], &sums[(l + 1) * kCopies], 0.0);
+  for (int l = 0; l < n_leaves; ++l) out[l] = std::accumulate(copies_of(l), copies_of(l + 1), 0.0);
 }
 
 // One row of an input array, and where its sums go.

@@ -78,7 +78,7 @@ class Tally {
       const auto [begin, end] = entries.OfColumn(layout.columns[index]);
       for (int64_t at = begin; at < end; ++at) {
         const int64_t row = std::min<int64_t>(entries.rows[at], tree.problem.n_rows - 1);
-        bins[entries.bins[at]].sums += Unpacked(cells[row]) & -int32_t{tree.problem.active[row] != 0};
+        bins[entries.bins[at]].sums += Unpacked(cells[row]);
       }
       return true;
     }

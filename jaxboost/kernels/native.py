@@ -18,6 +18,7 @@ _ROWS = [_POINTER, _INT, _INT, _POINTER, _POINTER, _POINTER]
 _FOREST = [*_ROWS, _POINTER, _POINTER, _POINTER, _INT, _INT]
 _SIGNATURES = {
     "jaxboost_release_scratch": (_INT, []),
+    "jaxboost_limit_instructions": (_INT, [_INT]),
     "jaxboost_sort": (None, [_POINTER, _INT, _INT, _POINTER]),
     "jaxboost_bin": (None, [_POINTER, *[_INT] * 5, _POINTER, _POINTER, _INT]),
     "jaxboost_bin_entries": (None, [_POINTER, _INT, _INT, *[_POINTER] * 5]),

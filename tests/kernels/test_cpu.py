@@ -11,11 +11,21 @@ import pytest
 
 from jaxboost.kernels import CpuKernels, Kernels, host, routing
 from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
+from jaxboost.kernels.native import library
 from jaxboost.trees.grow import grow
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native kernels run on CPUs")
 grow_compiled = jax.jit(grow)
 PLAIN = GrowSettings(65536, 0, 0, 1, 1, 1, 0, 256)
+
+
+@pytest.fixture(params=["baseline", "AVX2", "AVX-512"])
+def each_instruction_set(request):
+    level = ["baseline", "AVX2", "AVX-512"].index(request.param)
+    if library().jaxboost_limit_instructions(level) < level:
+        pytest.skip(f"this processor lacks {request.param}")
+    yield
+    library().jaxboost_limit_instructions(2)
 
 
 def problem(seed, n_rows=3000, settings=PLAIN, n_columns=7):
@@ -76,12 +86,19 @@ def test_packed_cells_never_overflow(outlier):
     assert tree.gain[0, 0] == pytest.approx(left**2 / 1e5 + right**2 / 5e4 - (left + right) ** 2 / 1.5e5, rel=1e-3)
 
 
-def test_every_row_is_labelled_with_the_leaf_it_is_routed_to():
+def test_every_row_is_labelled_with_the_leaf_it_is_routed_to(each_instruction_set):
     table, growth = problem(1, n_rows=70_000)
     for layout in (table, table._replace(columns=None)):
         tree, leaf = grow_compiled(CpuKernels(), layout, growth, TreeShape(200))
         np.testing.assert_array_equal(leaf[0], routing.route(table.bins, *(a[0] for a in tree[:3])))
         np.testing.assert_array_equal(tree.count[0], np.bincount(leaf[0][growth.active]))
+
+
+def test_every_instruction_set_grows_the_same_trees(each_instruction_set):
+    table, growth = problem(3, n_rows=70_000, n_columns=21)
+    limited = jax.block_until_ready(grow_compiled(CpuKernels(), table, growth, TreeShape(200)))
+    library().jaxboost_limit_instructions(2)
+    jax.tree.map(np.testing.assert_array_equal, limited, grow_compiled(CpuKernels(), table, growth, TreeShape(200)))
 
 
 @pytest.mark.parametrize("share", [0.05, 0.3, 0.6])
@@ -126,6 +143,11 @@ def test_leaf_sums(kernels):
     np.testing.assert_array_equal(slopes, np.tile(leaf, (2, 1)))
 
 
+def test_a_leaf_out_of_range_is_left_out_of_the_sums():
+    leaf = np.resize(np.uint16([0, 1, 2, 65535]), (1, 1000))
+    assert CpuKernels().leaf_sums(np.ones((1, 1000), np.float32), leaf, 2).tolist() == [[250, 250]]
+
+
 def test_several_arrays_are_summed_in_one_call():
     random = np.random.default_rng(0)
     arrays = [random.random((n_channels, 20_001), np.float32) for n_channels in (2, 4)]
@@ -149,10 +171,11 @@ def test_sums_do_not_stall_in_float32():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_binning_matches_searchsorted(dtype):
+def test_binning_matches_searchsorted(dtype, each_instruction_set):
     random = np.random.default_rng(0)
     edges = [np.sort(random.normal(size=size)).astype(np.float32) for size in (0, 1, 100, 254)]
-    pool = np.concatenate([*edges, np.nextafter(edges[2], np.float32(9)), [np.nan, np.inf, -np.inf]])
+    edges[1][0], edges[2] = -0.0, np.sort(np.append(edges[2], np.float32([0, -np.inf])))
+    pool = np.concatenate([*edges, np.nextafter(edges[2], np.float32(9)), [np.nan, -np.nan, np.inf, 0.0, -0.0] * 9])
     values = random.choice(pool, (2006, 8)).astype(dtype)[::-2, ::2]
     out = np.zeros((1003, 4), np.uint8)
     host.bin_values(values, host.edge_table(edges), out)

@@ -111,7 +111,7 @@ def test_native_and_xla_grow_the_same_trees(family):
 @pytest.mark.parametrize("seed", range(8))
 def test_trees_whose_roots_are_counted_together_are_those_that_grow_alone(seed):
     rng = np.random.default_rng(seed)
-    family = Family(TreeShape(8), 1, 50_000, int(rng.choice([11, 37])), n_trees=int(rng.choice([2, 3, 5, 9])))
+    family = Family(TreeShape(8), 1, 50_000, int(rng.choice([11, 37])), n_trees=int(rng.choice([1, 2, 3, 5, 9])))
     table = random_table(rng, family)
     table = table._replace(n_bins=np.maximum(table.n_bins, 2))
     growth = random_growth(rng, family, table)
@@ -119,5 +119,24 @@ def test_trees_whose_roots_are_counted_together_are_those_that_grow_alone(seed):
     together = grow_compiled(CpuKernels(), table, growth, family.shape)
     for index in range(family.n_trees):
         own = {name: getattr(growth, name)[index : index + 1] for name in ("gradient", "curvature", "seeds")}
-        alone = grow_compiled(CpuKernels(), table, growth._replace(**own), family.shape)
+        alone = grow_compiled(CpuKernels(), table._replace(columns=None), growth._replace(**own), family.shape)
         jax.tree.map(lambda all, one, i=index: np.testing.assert_array_equal(all[i], one[0]), together, alone)
+
+
+@pytest.mark.parametrize(("n_rows", "n_columns", "share"), [(420_000, 23, 1), (200_000, 67, 1), (300_000, 40, 0.9)])
+def test_a_table_that_is_swept_gives_the_trees_of_xla(n_rows, n_columns, share):
+    """These are larger than the cache is taken to be. The outliers fill cells within one tile of rows."""
+    rng, family = np.random.default_rng(n_columns), Family(TreeShape(8, levels=3), 1, n_rows, n_columns)
+    bins = rng.integers(1, 256, (n_rows, n_columns), np.uint8)
+    table = Table(bins, np.ascontiguousarray(bins.T), np.full(n_columns, 256, np.int32), None)
+    gradient = np.float32(np.sin(bins[:, 1::7] / 50).sum(1) + rng.normal(size=n_rows))
+    curvature, active = rng.random(n_rows, np.float32), np.arange(n_rows) % 50 > 0
+    gradient[9000:9400] *= 300
+    curvature[70_000:70_400] *= 1000
+    settings = GrowSettings(*np.float32([0, 3, 1, 5000, share, 1, 0, 256]))
+    rows = (gradient * active)[None, None], (curvature * active)[None], active
+    growth = Growth(*rows, None, np.zeros((0, n_columns), bool), settings, np.uint32([0]))
+    ours, twin = (grow_compiled(kernels, table, growth, family.shape) for kernels in (CpuKernels(), Kernels()))
+    assert np.count_nonzero(ours[0].count) == 8
+    np.testing.assert_array_equal(ours[1], twin[1])
+    np.testing.assert_allclose(ours[0].gain, twin[0].gain, rtol=1e-5)
