@@ -11,12 +11,12 @@ from jaxboost.kernels import Kernels
 from jaxboost.metrics.scorers import Scene
 from jaxboost.objective.kinds import BATCH, Kind, Targets
 from jaxboost.objective.seam import Objective, Reading
-from jaxboost.objective.solvers.landing import Landing, sum_by_part
+from jaxboost.objective.solvers.landing import Landing, finite_or_zero, sum_by_part
 
 
 @piece
 def _totals_and_changes(kernels: Kernels, values: Array, before: Array, part: Array, *, n_parts: int) -> list[Array]:
-    return sum_by_part(kernels, values, values - before, part, n_parts)
+    return sum_by_part(kernels, values, finite_or_zero(values - before), part, n_parts)
 
 
 def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:

@@ -6,6 +6,7 @@ elementwise operations on long rows, so they are rewritten here. The results are
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,6 +67,11 @@ def computed_once(values: Array) -> Array:
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
     return values / jnp.where(values == values, 1, 2).astype(values.dtype)
+
+
+def sum_of_outputs(values: Array) -> Array:
+    """`values.sum(0)`, in a form that fuses with what makes them."""
+    return functools.reduce(operator.add, values) if len(values) <= _SHORT else values.sum(0)
 
 
 def _hides_a_reduction(equation: JaxprEqn) -> bool:

@@ -15,7 +15,7 @@ import functools
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -35,13 +35,26 @@ _LOSSES_KEPT = 64
 # JAX keys compiled code on the flags that change tracing, but not on those that only change compiling.
 _COMPILER_FLAGS = [name for name in jax.config.values if re.search("optimization|effort|fitting|xla_profile", name)]
 
+# XLA's CPU compiler would store each array that a loop does not change, such as a mask, though reading it back costs
+# more than making it. And a loss is a long chain of operations, which wider vectors get through sooner.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion", "xla_cpu_prefer_vector_width": 512}
+
+
+class _Flags(NamedTuple):
+    """What decides how a function is compiled."""
+
+    of_jax: tuple[Hashable, ...]
+    for_cpu: bool
+
+
 # The compiler's flags while the host drives, and None otherwise.
-_host: contextvars.ContextVar[Hashable | None] = contextvars.ContextVar("host", default=None)
+_host: contextvars.ContextVar[_Flags | None] = contextvars.ContextVar("host", default=None)
 
 
-def _compiler_flags() -> Hashable:
+def _compiler_flags() -> _Flags:
     values = jax.config.values
-    return tuple(values[name] for name in _COMPILER_FLAGS)
+    takes_options = not is_transformed()  # only the outermost program can
+    return _Flags(tuple(values[name] for name in _COMPILER_FLAGS), takes_options and jax.default_backend() == "cpu")
 
 
 def is_transformed() -> bool:
@@ -52,7 +65,7 @@ def is_transformed() -> bool:
 
 
 @contextlib.contextmanager
-def _driven(flags: Hashable | None) -> Iterator[None]:
+def _driven(flags: _Flags | None) -> Iterator[None]:
     token = _host.set(flags)
     try:
         yield
@@ -164,13 +177,13 @@ def _with_calls_made(tree: T) -> T:
     return jax.tree.map(result, tree, is_leaf=is_deferred)
 
 
-def _jit(function: Callable[..., Any], **options: Any) -> Wrapped:
+def _jit(function: Callable[..., Any], flags: _Flags, **options: Any) -> Wrapped:
     @functools.wraps(function)
     def fresh(*arguments: Any, **keywords: Any) -> Any:  # JAX holds compiled code for as long as this object lives
         with inlined():
             return function(*_with_calls_made(arguments), **keywords)
 
-    return jax.jit(fresh, **options)
+    return jax.jit(fresh, compiler_options=_CPU_OPTIONS if flags.for_cpu else None, **options)
 
 
 def piece(function: Callable[P, T]) -> Callable[P, T]:
@@ -180,7 +193,7 @@ def piece(function: Callable[P, T]) -> Callable[P, T]:
     """
     code = function.__code__
     static = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    by_flags = functools.cache(lambda flags: _jit(function, static_argnames=static))
+    by_flags = functools.cache(lambda flags: _jit(function, flags, static_argnames=static))
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -220,12 +233,12 @@ class _Evaluated:
 
 
 @functools.lru_cache(_LOSSES_KEPT)
-def _applied(function: Callable[..., Any], traced: _Evaluated, flags: Hashable) -> Wrapped:
+def _applied(function: Callable[..., Any], traced: _Evaluated, flags: _Flags) -> Wrapped:
     def applied(constants: Any, *arguments: Any) -> Any:
         return function(Traced(constants, traced.code), *arguments)
 
     applied.__name__ = function.__name__
-    return _jit(applied)
+    return _jit(applied, flags)
 
 
 def apply_traced(function: Callable[..., T], traced: Traced, *arguments: Any) -> T:
@@ -237,14 +250,14 @@ def apply_traced(function: Callable[..., T], traced: Traced, *arguments: Any) ->
 
 
 @functools.lru_cache(_PROGRAMS_KEPT)
-def _program(function: Callable[..., Any], signature: Hashable, donate: tuple[int, ...]) -> Wrapped:
-    return _jit(function, donate_argnums=donate)
+def _program(function: Callable[..., Any], signature: Hashable, flags: _Flags, donate: tuple[int, ...]) -> Wrapped:
+    return _jit(function, flags, donate_argnums=donate)
 
 
 def program(function: Callable[..., Any], *examples: Any, donate: tuple[int, ...] = ()) -> Wrapped:
     """`function` inlined into one program, for arguments like `examples`. Only recent programs stay in memory."""
     leaves, structure = jax.tree.flatten(examples)
-    return _program(function, (structure, tuple(map(np.shape, leaves)), _compiler_flags()), donate)
+    return _program(function, (structure, tuple(map(np.shape, leaves))), _compiler_flags(), donate)
 
 
 def run(function: Callable[..., T], *arguments: Any) -> T:

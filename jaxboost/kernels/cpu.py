@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxboost.kernels.interface import Entries, Growth, Structure, Table, TreeShape
 from jaxboost.kernels.native import library, warn_of_slow_path
-from jaxboost.kernels.xla import Kernels
+from jaxboost.kernels.xla import Kernels, T
 
 _LEAST_ROOM = 256  # leaves; room that is not used costs the native grower nothing
 _NO_ENTRIES = Entries._make(np.zeros(0, dtype) for dtype in ("i4", "u1", "u4", "u4", "u4", "u4", "u1", "u2", "u4"))
@@ -65,6 +65,21 @@ def _row_sums_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return _row_sums(*primals), tangents[0].sum(-1)
 
 
+@jax.custom_jvp
+def _in_one_loop(arrays: list[Array]) -> list[Array]:
+    """`arrays`, of one size, each as the sum of itself and a zero.
+
+    XLA's CPU compiler (0.10 to 0.12) makes a loop for each result and stores what they share, except in a reduction.
+    """
+    pairs = [jax.lax.pad(values.reshape(-1, 1), values.dtype.type(-0.0), [(0, 0, 0), (1, 0, 0)]) for values in arrays]
+    zeros = [values.dtype.type(-0.0) for values in arrays]
+    sums = jax.lax.reduce(pairs, zeros, lambda first, second: list(map(jnp.add, first, second)), [1])
+    return [total.reshape(values.shape) for total, values in zip(sums, arrays, strict=True)]
+
+
+_in_one_loop.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+
+
 def _or_empty(array: Array | None, ndim: int, dtype: type) -> Array | np.ndarray:
     """An absent array is passed as an empty constant, for which XLA compiles nothing."""
     return np.zeros((0,) * ndim, dtype) if array is None else array
@@ -116,3 +131,12 @@ class CpuKernels(Kernels):
 
     def row_sums(self, values: Array) -> Array:
         return _row_sums(values)  # XLA's own sum rounds differently with the thread count and the padding
+
+    def stored_together(self, arrays: T) -> T:
+        leaves, structure = jax.tree.flatten(arrays)
+        for size in sorted({values.size for values in leaves}):
+            places = [place for place, values in enumerate(leaves) if values.size == size]
+            if len(places) > 1:
+                for place, values in zip(places, _in_one_loop([leaves[place] for place in places]), strict=True):
+                    leaves[place] = values
+        return structure.unflatten(leaves)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import Array
 from jaxboost.kernels.interface import N_BINS, Growth, Structure, Table, TreeShape
 from jaxboost.kernels.problem import TreeProblem
 from jaxboost.kernels.routing import goes_left
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_static
@@ -69,6 +72,10 @@ class Kernels:
     def row_sums(self, values: Array) -> Array:
         """Sum over the last axis."""
         return values.sum(-1)
+
+    def stored_together(self, arrays: T) -> T:
+        """A pytree of float arrays that share their work, so that those of one size are best made in one loop."""
+        return arrays
 
 
 def masked_sums(values: Array, leaf: Array, n_leaves: int) -> Array:

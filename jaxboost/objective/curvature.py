@@ -172,8 +172,9 @@ def _blended(kernels: Kernels, found: Curvature, secants: Array, unit: Array, nu
     gradient, trusted = found.gradient, found.trusted[:, None]
 
     def measured(_: tuple[Array, Array]) -> tuple[Array, Array]:
-        pull, bend = kernels.row_sums(abs(gradient)), kernels.row_sums(abs(secants))
-        flat_share = held_fixed(ratio(kernels.row_sums(jnp.where(secants == 0, abs(gradient), 0)), pull))
+        terms = kernels.stored_together((abs(gradient), abs(secants), jnp.where(secants == 0, abs(gradient), 0)))
+        pull, bend, flat_pull = map(kernels.row_sums, terms)
+        flat_share = held_fixed(ratio(flat_pull, pull))
         mean = ratio(jnp.maximum(bend, _NUDGE * pull / nudges.sizes), kernels.row_sums(unit))
         return 1 - flat_share, mean * jnp.maximum(flat_share, _FLOOR)
 
@@ -182,7 +183,8 @@ def _blended(kernels: Kernels, found: Curvature, secants: Array, unit: Array, nu
     diagonal = abs(secants) * own_share[:, None] + unit * common[:, None]
     halfway = secants * _signs(nudges.seed, 0, len(secants), secants) * nudges.sizes[:, None] / 2
     tree_gradient = gradient + jnp.where(trusted, 0, halfway)
-    return found._replace(tree_gradient=tree_gradient, diagonal=jnp.where(trusted, found.diagonal, diagonal))
+    tree_gradient, diagonal = kernels.stored_together((tree_gradient, jnp.where(trusted, found.diagonal, diagonal)))
+    return found._replace(tree_gradient=tree_gradient, diagonal=diagonal)
 
 
 @deferred
@@ -202,7 +204,9 @@ def _summarised(
 
     gradient, unit = _counted(along(nudges.directions, gradient), roles, weight), counted(weight[None])
     secants = counted(jnp.concatenate([probe.diagonal for probe in probes]))
-    trusted = kernels.row_sums(evidence_of_curvature(held_fixed(gradient), secants)) > 0
+    evidence = evidence_of_curvature(held_fixed(gradient), secants)
+    gradient, secants, evidence = kernels.stored_together((gradient, secants, evidence))
+    trusted = kernels.row_sums(evidence) > 0
     columns = [probe.column for probe in probes if probe.column is not None]
     hessian = counted(jnp.stack(columns)) if columns else None
     coupling = None if hessian is None or nudges.directions is None else kernels.row_sums(hessian)

@@ -86,6 +86,12 @@ class Kind:
             slopes = jax.tree.map(functools.partial(_weighted, weight=self._gradient_weight(targets)), slopes)
         return _weighted(values, self.shares(targets)), slopes
 
+    def stored_slopes(
+        self, traced: Traced, parameters: Any, scores: Array, targets: Targets, unchecked: Array, kernels: Kernels
+    ) -> tuple[Array, Slopes | None]:
+        """The same, as the results of a program."""
+        return kernels.stored_together(self.slopes(traced, parameters, scores, targets, unchecked))
+
     def curvature(self, traced: Traced, parameters: Any, scores: Array, targets: Targets, *by_row: Array) -> Array:
         """The weighted result of a trace that gives only an array."""
         raw = _raw(scores, targets)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.programs import Small, apply_traced, held_fixed, piece, xp
+from jaxboost.compiler.batching import sum_of_outputs
+from jaxboost.compiler.programs import Small, apply_traced, held_fixed, on_host, piece, xp
 from jaxboost.compiler.tracing import Traced
 from jaxboost.data.rows import Rows
 from jaxboost.kernels import Kernels
@@ -39,7 +40,7 @@ def rises(before: Reading, after: Reading, jumps: Small | None = None) -> Small:
     If the value `jumps`, all of the rise is.
     """
     rise = after.values - before.values
-    by_slopes = ((before.gradient + after.gradient) * (after.scores - before.scores)).sum(0) / 2
+    by_slopes = sum_of_outputs((before.gradient + after.gradient) * (after.scores - before.scores)) / 2
     doubt = 4 * np.finfo(rise.dtype).eps * abs(after.values)
     rise = rise + held_fixed(xp.clip(by_slopes - rise, -doubt, doubt))
     return rise if jumps is None else xp.where(jumps, by_slopes, rise)
@@ -99,12 +100,12 @@ class Objective:
 
     def read(self, scores: Array, *, unchecked: bool = False) -> Reading:
         """One pass over the rows. Inlined, an `unchecked` gradient alone costs less: see `Kind.slopes`."""
-        values, (gradient, curvature) = self._apply(self.kind.slopes, self.slopes, scores, unchecked)
+        values, (gradient, curvature) = self._slopes(scores, unchecked)
         return Reading(scores, values, self._chained(scores, gradient), self._chained_twice(scores, curvature))
 
     def values(self, scores: Array) -> Array:
         """The `values` of a reading. It is all that a metric has."""
-        return self._apply(self.kind.slopes, self.slopes, scores, False)[0]
+        return self._slopes(scores, False)[0]
 
     def given_curvature(self, here: Reading) -> Array:
         """What the loss's `curvature` method gives: (K, rows), or (K, K, rows)."""
@@ -135,6 +136,12 @@ class Objective:
         for label in labels:
             values = _sum(values, self.weighted(within_part(self.weight, part, label)).values(scores))
         return values
+
+    def _slopes(self, scores: Array, unchecked: bool) -> Any:
+        """From the host they are all stored. Inlined, that depends on what reads them."""
+        if on_host():
+            return self._apply(self.kind.stored_slopes, self.slopes, scores, unchecked, self.kernels)
+        return self._apply(self.kind.slopes, self.slopes, scores, unchecked)
 
     def _apply(self, function: Callable[..., Any], traced: Traced, scores: Array, *more: Any) -> Any:
         return apply_traced(function, traced, self.parameters, self.linked(scores), self.targets, *more)

@@ -36,9 +36,12 @@ class Landing(NamedTuple):
     changes: Small  # (parts,) the sums of their finite changes
 
 
-def sum_by_part(kernels: Kernels, values: Array, changes: Array, part: Array, n_parts: int) -> list[Array]:
+def finite_or_zero(changes: Array) -> Array:
+    return jnp.where(jnp.isfinite(changes), changes, 0)
+
+
+def sum_by_part(kernels: Kernels, values: Array, finite_changes: Array, part: Array, n_parts: int) -> list[Array]:
     """The `totals` and `changes` of a `Landing`."""
-    finite_changes = jnp.where(jnp.isfinite(changes), changes, 0)
     return [sums[0] for sums in kernels.leaf_sums_of_each([values[None], finite_changes[None]], part[None], n_parts)]
 
 
@@ -54,18 +57,23 @@ def _sums(
     *,
     n_leaves: int,
     n_parts: int,
-) -> list[Array]:
-    changes = computed_once(rises(before, there))
-    judged = changes if jumps is None else rises(before, there, jumps)
-    by_leaf = kernels.leaf_sums(counted(judged[None], roles), leaf[:1], n_leaves)
-    return [by_leaf, *sum_by_part(kernels, there.values, changes, part, n_parts)]
+    reads: bool,
+) -> tuple[Reading | None, list[Array]]:
+    """If it `reads`, the loop that makes the sums' terms also makes `there`, which is then returned."""
+    changes = rises(before, there)
+    judged = counted((changes if jumps is None else rises(before, there, jumps))[None], roles)
+    stored, judged, changes = kernels.stored_together((there if reads else None, judged, finite_or_zero(changes)))
+    by_part = sum_by_part(kernels, (stored or there).values, changes, part, n_parts)
+    return stored, [kernels.leaf_sums(judged, leaf[:1], n_leaves), *by_part]
 
 
 def land(leaves: Leaves, values: Small, parts: Parts) -> Landing:
     """Add `values`, learning rate included, to the scores."""
     site, there = leaves.site, leaves.read(values)
     arguments = site.objective.kernels, site.here, there, site.roles, leaves.leaf, parts.label, site.geometry.jumps
-    return Landing(there, *fetched(_sums(*arguments, n_leaves=values.shape[1], n_parts=len(parts.sizes))))
+    is_elementwise = len(values) == 1 and not site.objective.couples_rows and not on_host()
+    stored, sums = _sums(*arguments, n_leaves=values.shape[1], n_parts=len(parts.sizes), reads=is_elementwise)
+    return Landing(stored or there, *fetched(sums))
 
 
 def _failures(leaves: Leaves, landing: Landing, whole_trees: bool) -> Small:

@@ -44,10 +44,11 @@ def _changes(
     *,
     n_leaves: int,
 ) -> tuple[Array | None, Array]:
-    slopes = kernels.leaf_sums(counted(along(directions, there.gradient), roles), leaf, n_leaves)
+    slopes = counted(along(directions, there.gradient), roles)
     if before is None:
-        return None, slopes
-    return kernels.leaf_sums(counted(rises(before, there, jumps)[None], roles), leaf[:1], n_leaves), slopes
+        return None, kernels.leaf_sums(slopes, leaf, n_leaves)
+    changes, slopes = kernels.stored_together((counted(rises(before, there, jumps)[None], roles), slopes))
+    return kernels.leaf_sums(changes, leaf[:1], n_leaves), kernels.leaf_sums(slopes, leaf, n_leaves)
 
 
 def sum_by_leaf(kernels: Kernels, found: Curvature, leaf: Array, n_leaves: int) -> tuple[Array, ...]:
