@@ -180,7 +180,7 @@ def test_a_flag_that_changes_compiling_is_part_of_the_key():
             jb.fit(X, Y, lambda raw, y: (raw - y) ** 2 / 7, n_estimators=1)
         return compiled
 
-    assert "jit(slopes)" in names(False) and "jit(slopes)" in names(True) and names(False) == []
+    assert "jit(slopes_stored)" in names(False) and "jit(slopes_stored)" in names(True) and names(False) == []
 
 
 def test_old_programs_are_freed():
@@ -231,7 +231,7 @@ def test_an_edit_compiles_only_the_loss_and_that_once(n_outputs):
     fit(1.25)
     with compilations() as compiled:
         fit(1.35)
-    assert compiled == ["jit(slopes)"]
+    assert compiled == ["jit(slopes_stored)"]
 
 
 def test_a_smooth_loss_takes_two_passes_a_round(monkeypatch):

@@ -23,8 +23,7 @@ def _reported(problem: Problem, reference: Objective, landed: Reading) -> Array:
     """Each row's value under the `reference`, for a loss that changes."""
     if reference.kind is not BATCH:
         return reference.values(landed.scores)
-    on_training_rows = problem.on_part(reference, TRAIN)
-    trained = on_training_rows.values(landed.scores) if problem.reads_afresh else landed.values
+    trained = problem.on_part(reference, TRAIN).values(landed.scores) if problem.reads_afresh else landed.values
     return reference.values_by_part(landed.scores, problem.rows.part, problem.plan.reported_parts[1:], trained)
 
 

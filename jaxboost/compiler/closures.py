@@ -6,7 +6,7 @@ other precision. The second trace then has a float32 array where its operations 
 
 import gc
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,16 +14,13 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, check_jaxpr
 
-from jaxboost.compiler.jaxprs import equations, replaced
-
-
-def _called(equation: JaxprEqn) -> Iterator[Any]:
-    return (each for each in jax.tree.leaves(equation.params) if hasattr(each, "eqns"))
+from jaxboost.compiler.jaxprs import called_by, replaced
 
 
 def _holds_numpy(closed: ClosedJaxpr) -> bool:
-    traces = [closed, *(called for equation in equations(closed) for called in _called(equation))]
-    return any(not isinstance(value, Array) for each in traces for value in getattr(each, "consts", ()))
+    if any(not isinstance(value, Array) for value in getattr(closed, "consts", ())):
+        return True
+    return any(_holds_numpy(called) for equation in closed.eqns for called in called_by(equation))
 
 
 def _with_copies(closed: Any, copy: Callable[[Any], Array]) -> Any:
@@ -36,7 +33,7 @@ def _with_copies(closed: Any, copy: Callable[[Any], Array]) -> Any:
     def with_copies(equation: JaxprEqn) -> JaxprEqn:
         return equation.replace(params={name: _with_copies(value, copy) for name, value in equation.params.items()})
 
-    closed = replaced(closed, lambda equation: any(map(_holds_numpy, _called(equation))), with_copies)
+    closed = replaced(closed, lambda equation: any(map(_holds_numpy, called_by(equation))), with_copies)
     return ClosedJaxpr(closed.jaxpr, list(map(copy, closed.consts))) if getattr(closed, "consts", None) else closed
 
 

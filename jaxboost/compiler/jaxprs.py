@@ -56,13 +56,20 @@ def bind(equation: JaxprEqn, *inputs: Any, **changes: Any) -> list[Any]:
     return list(results) if equation.primitive.multiple_results else [results]
 
 
+def called_by(equation: JaxprEqn) -> Iterator[Any]:
+    """The traces that a call, a loop or a branch holds."""
+    for parameter in equation.params.values():
+        for each in parameter if isinstance(parameter, tuple) else (parameter,):
+            if hasattr(each, "eqns"):
+                yield each
+
+
 def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
     """Every equation, those inside calls, loops and branches included."""
     for equation in jaxpr.eqns:
         yield equation
-        for parameter in jax.tree.leaves(equation.params):
-            if hasattr(parameter, "eqns"):
-                yield from equations(parameter)
+        for called in called_by(equation):
+            yield from equations(called)
 
 
 def literal_numbers(jaxpr: Jaxpr) -> set[float]:

@@ -39,7 +39,7 @@ class Classes:
         if keep_declared_order and len(labels) > 2 and (declared := _declared_order(y)):
             labels = labels[np.argsort([declared.index(label) for label in labels.tolist()])]
         classes = cls(labels)
-        return classes, classes.encode(values, weight)
+        return classes, classes._codes(values, slice(None) if weight is None else weight > 0)
 
     @property
     def look_like_other_codes(self) -> bool:
@@ -68,6 +68,9 @@ class Classes:
                 f"{name} has the label {min(unknown, key=repr)!r}, which is not among the model's classes, "
                 f"{self.labels[:20].tolist()}. A model's classes are those of its first training rows."
             )
+        return self._codes(values, counted)
+
+    def _codes(self, values: np.ndarray, counted: np.ndarray | slice) -> np.ndarray:
         order, codes = np.argsort(self.labels), np.zeros(len(values), np.int32)
         codes[counted] = order[np.searchsorted(self.labels[order], values[counted])]
         return codes

@@ -11,6 +11,8 @@ from jaxboost.data.messages import warn
 
 UNSEEN = -1
 _TRUTH = {"false": 0, "true": 1}
+_INTEGER, _DECIMAL = re.compile(r"0|-?[1-9]\d{0,18}"), re.compile(r"-?\d+\.\d+")
+_WHOLE_INTERVAL = re.compile(r"^([(\[]-?\d+)\.0(, -?\d+)\.0([)\]])$")
 
 
 def fold(text: str) -> str:
@@ -20,7 +22,7 @@ def fold(text: str) -> str:
 
 def with_whole_ends(text: str) -> str:
     """An interval such as "(0.0, 1.0]" as "(0, 1]". pandas gives either, depending on whether values are missing."""
-    return re.sub(r"^([(\[]-?\d+)\.0(, -?\d+)\.0([)\]])$", r"\1\2\3", text)
+    return _WHOLE_INTERVAL.sub(r"\1\2\3", text)
 
 
 class LevelFinder:
@@ -133,9 +135,9 @@ def _other_type(level: Level) -> Level:
     """A number as text, or text as the number that prints as it. Other text is unchanged."""
     if not isinstance(level, str):
         return str(int(level) if isinstance(level, float) and level.is_integer() else level)
-    if re.fullmatch(r"0|-?[1-9]\d{0,18}", level):
+    if _INTEGER.fullmatch(level):
         return int(level)
-    return float(level) if re.fullmatch(r"-?\d+\.\d+", level) and str(float(level)) == level else level
+    return float(level) if _DECIMAL.fullmatch(level) and str(float(level)) == level else level
 
 
 def _as_a_reader_would(text: str) -> float | None:

@@ -37,9 +37,9 @@ def relevance_gains(y: Array, mask: Array, dtype: np.dtype) -> Array:
     return jnp.exp2(jnp.where(mask, y, 0).astype(dtype)) - 1
 
 
-def discounts(n_places: int, dtype: np.dtype) -> np.ndarray:
+def discounts(n_places: int, dtype: np.dtype) -> Array:
     """What share of its gain a row is worth in each place."""
-    return (1 / np.log2(np.arange(n_places) + 2)).astype(dtype)
+    return 1 / jnp.log2(jnp.arange(2, n_places + 2, dtype=dtype))
 
 
 class LambdaRank(RankingLoss):
@@ -94,12 +94,12 @@ def _lambdas(truncation: int, raw: Array, y: Array, mask: Array) -> _Lambdas:
     keys, grades = sort_keys(jnp.where(mask, behind, jnp.inf)), jnp.ceil(jnp.where(mask, y, 0).astype(raw.dtype))
     leaders = ascending(keys & ~MOST_RELEVANCE | grades.astype(keys.dtype))[0][: len(worth)]
 
-    def of_leaders(values: Array | np.ndarray) -> Array:
+    def of_leaders(values: Array) -> Array:
         return jnp.zeros_like(raw).at[leaders].set(values, unique_indices=True)
 
     discount = jnp.where(mask, of_leaders(worth), 1)  # padding is behind no leader
     rows = _Rows(gains, discount, behind, jnp.exp(-jnp.minimum(behind, _WIDEST)))
-    leading = _Rows(gains[leaders], jnp.asarray(worth), behind[leaders], 1 / rows.strength[leaders])
+    leading = _Rows(gains[leaders], worth, behind[leaders], 1 / rows.strength[leaders])
     (push, bend), (own_push, own_bend) = _pair_sums(leading, rows, jnp.where(behind.max() > 0, _NEAR, 1))
     gradient, curvature = push - of_leaders(own_push), bend + of_leaders(own_bend)
 

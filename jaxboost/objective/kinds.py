@@ -86,7 +86,7 @@ class Kind:
             slopes = jax.tree.map(functools.partial(_weighted, weight=self._gradient_weight(targets)), slopes)
         return _weighted(values, self.shares(targets)), slopes
 
-    def stored_slopes(
+    def slopes_stored(
         self, traced: Traced, parameters: Any, scores: Array, targets: Targets, unchecked: Array, kernels: Kernels
     ) -> tuple[Array, Slopes | None]:
         """The same, as the results of a program."""

@@ -140,7 +140,7 @@ class Objective:
     def _slopes(self, scores: Array, unchecked: bool) -> Any:
         """From the host they are all stored. Inlined, that depends on what reads them."""
         if on_host():
-            return self._apply(self.kind.stored_slopes, self.slopes, scores, unchecked, self.kernels)
+            return self._apply(self.kind.slopes_stored, self.slopes, scores, unchecked, self.kernels)
         return self._apply(self.kind.slopes, self.slopes, scores, unchecked)
 
     def _apply(self, function: Callable[..., Any], traced: Traced, scores: Array, *more: Any) -> Any:

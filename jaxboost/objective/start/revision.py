@@ -122,7 +122,8 @@ def recalled(land: Landscape, here: Reading, position: Position, guess: Small) -
         never_rises = stacked(lambda k: rise(distance * outward / (1 + 7 * k).astype(land.dtype)) <= 0, 2).all()
         return when(is_faint[output] & ~never_rises, has_levelled_off, never_rises)
 
-    lost = stacked(is_lost, n_outputs) & ~position.held & (outward != 0)
+    has_moved = ~position.held & (outward != 0)
+    lost = stacked(lambda output: when(has_moved[output], lambda _: is_lost(output), np.False_), n_outputs)
     recalled = xp.where(lost, origin, constant)
-    lost &= xp.isfinite(land.at(recalled).values).all()
+    lost = when(lost.any(), lambda lost: lost & xp.isfinite(land.at(recalled).values).all(), lost)
     return _afresh(position, constant=recalled, held=position.held | lost), lost.any()

@@ -48,6 +48,11 @@ class _Tries(NamedTuple):
     done: Small
 
 
+def _along(directions: Small | None, gradient: Small) -> Small:
+    """Not by `@`, after which the threads of NumPy's BLAS would spin through the first rounds."""
+    return gradient if directions is None else xp.einsum("kt,kn->tn", directions, gradient)
+
+
 def _sloped(land: Landscape, gradient: Small, last: Survey) -> Survey:
     weight = fetched(land.objective.weight)
     peak = (abs(gradient) / xp.where(weight > 0, weight, 1)[None]).max(1)
@@ -56,7 +61,7 @@ def _sloped(land: Landscape, gradient: Small, last: Survey) -> Survey:
 
 def carried_over(land: Landscape, here: Reading, directions: Small | None, last: Survey) -> Survey:
     """A survey of other rows or a nearby constant, with the slopes of `here` and its curvature in proportion."""
-    found = _sloped(land, here.gradient if directions is None else directions.T @ here.gradient, last)
+    found = _sloped(land, _along(directions, here.gradient), last)
     factor = ratio(found.pull, last.pull)
     factors = factor if directions is None else xp.sqrt(factor[:, None] * factor[None])
     return found._replace(bend=last.bend * factor, hessian=last.hessian * factors)
@@ -64,7 +69,7 @@ def carried_over(land: Landscape, here: Reading, directions: Small | None, last:
 
 def survey(land: Landscape, here: Reading, directions: Small | None, last: Survey) -> Survey:
     """Search for each direction's width, beginning at the `last` ones, and measure the Hessian over them."""
-    gradient = here.gradient if directions is None else directions.T @ here.gradient
+    gradient = _along(directions, here.gradient)
     _, slope, pull, peak, *_ = _sloped(land, gradient, last)
 
     def measure(width: Small) -> Survey:
