@@ -23,7 +23,7 @@ struct CountPlainly {
 
 #if defined(__x86_64__)
 struct CountWithAvx2 {
-  JB_AVX2 int64_t operator()(const double* edges, double x) const {
+  JB_VECTORS int64_t operator()(const double* edges, double x) const {
     __m256i below[4];
     for (int k = 0; k < 4; ++k) below[k] = __m256i(_mm256_cmp_pd(_mm256_loadu_pd(edges + 4 * k), _mm256_set1_pd(x), _CMP_LT_OQ));
     const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(below[0], below[1]), _mm256_packs_epi32(below[2], below[3]));
@@ -58,7 +58,7 @@ void BinWith(Count count, const char* values, int64_t n_rows, int64_t n_columns,
 template <class T, class... Arguments>
 void Bin(Arguments... arguments) {
 #if defined(__x86_64__)
-  if (HasAvx2()) return RunWithAvx2([=] { BinWith<T>(CountWithAvx2(), arguments...); });
+  if (HasVectors()) return RunWithVectors([=] { BinWith<T>(CountWithAvx2(), arguments...); });
 #endif
   BinWith<T>(CountPlainly(), arguments...);
 }

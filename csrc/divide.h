@@ -12,7 +12,7 @@
 
 namespace jaxboost {
 
-#if defined(__x86_64__)
+#if defined(JB_HAS_VECTORS)
 template <int Count, class First>
 uint32_t AskEach(const uint16_t* rows, const First& first) {
   uint32_t mask = 0;
@@ -21,7 +21,8 @@ uint32_t AskEach(const uint16_t* rows, const First& first) {
 }
 
 template <class First>
-JB_AVX2 uint32_t MaskOfEight(const uint16_t* rows, const First& first) {
+JB_VECTORS uint32_t MaskOfEight(const uint16_t* rows, const First& first) {
+#if defined(__x86_64__)
   if constexpr (std::is_same_v<First, RowBits>) {  // rows are in order, so one vector mostly holds all eight bits
     const uint32_t word = rows[0] >> 5;
     if (__builtin_expect((rows[7] >> 5) - word < 8, 1)) {
@@ -32,11 +33,12 @@ JB_AVX2 uint32_t MaskOfEight(const uint16_t* rows, const First& first) {
       return _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_permutevar8x32_epi32(window, places), to_top)));
     }
   }
+#endif
   return AskEach<8>(rows, first);
 }
 
 template <class First>
-JB_AVX2 int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First& given) {
+JB_VECTORS int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First& given) {
   // For each 8-bit mask, the byte shuffle that moves the marked rows to the front.
   alignas(16) static constexpr auto kShuffles = [] {
     std::array<std::array<uint16_t, 8>, 256> shuffles = {};
@@ -47,7 +49,11 @@ JB_AVX2 int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, con
     }
     return shuffles;
   }();
-  const auto* shuffles = reinterpret_cast<const __m128i*>(kShuffles.data());
+  auto load = [](const uint16_t* from) {
+    EightRows eight;
+    std::memcpy(&eight, from, sizeof eight);
+    return eight;
+  };
   // A local copy is known not to change when a row is stored, so it stays in registers.
   const std::conditional_t<std::is_same_v<First, RowBits>, const First&, First> first = given;
   int64_t kept = 0;
@@ -56,14 +62,17 @@ JB_AVX2 int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, con
       for (int64_t k = 0; k < 8; ++k) Prefetch(first.Address(list[std::min(i + 64, size - 8) + k]));
     }
     const uint32_t mask = MaskOfEight(list + i, first);
-    const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(list + i));
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(list + kept), _mm_shuffle_epi8(eight, shuffles[mask]));
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(rest + i - kept), _mm_shuffle_epi8(eight, shuffles[255 - mask]));
+    const EightRows eight = load(list + i);
+    const EightRows marked = Shuffle(eight, load(kShuffles[mask].data())), others = Shuffle(eight, load(kShuffles[255 - mask].data()));
+    std::memcpy(list + kept, &marked, sizeof marked);
+    std::memcpy(rest + i - kept, &others, sizeof others);
     kept += __builtin_popcount(mask);
   }
   return kept;
 }
+#endif
 
+#if defined(__x86_64__)
 JB_AVX512 inline int64_t DivideByThirtyTwos(uint16_t* list, uint16_t* rest, int64_t size, const RowBits& first) {
   int64_t kept = 0;
   for (int64_t i = 0; i < size; i += 32) {
@@ -94,7 +103,9 @@ int64_t DivideRows(uint16_t* list, uint16_t* rest, int64_t size, const First& fi
   if constexpr (std::is_same_v<First, RowBits>) {
     if (HasAvx512()) kept = DivideByThirtyTwos(list, rest, i = size / 32 * 32, first);
   }
-  if (i == 0 && HasAvx2()) kept = DivideByEights(list, rest, i = size / 8 * 8, first);
+#endif
+#if defined(JB_HAS_VECTORS)
+  if (i == 0 && HasVectors()) kept = DivideByEights(list, rest, i = size / 8 * 8, first);
 #endif
   for (; i < size; ++i) {
     const uint16_t row = list[i];

@@ -163,7 +163,7 @@ JB_EXPORT int64_t jaxboost_release_scratch() { return Scratch::Release(); }
 
 // Uses none past `most`, so that one machine can test every version of a kernel. Returns those now in use.
 JB_EXPORT int64_t jaxboost_limit_instructions(int64_t most) {
-  return instructions_in_use = static_cast<Instructions>(std::clamp<int64_t>(most, kBaseline, BestInstructions()));
+  return instructions_in_use = static_cast<Instructions>(std::clamp<int64_t>(most, kPlain, BestInstructions()));
 }
 
 }  // namespace jaxboost

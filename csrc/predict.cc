@@ -44,19 +44,19 @@ struct Tree {
     }
   }
 
-#if defined(__x86_64__)
-  // Applies every split to a whole tile, 32 rows an instruction. For small trees that beats walking.
-  JB_AVX2 void Sweep(const uint8_t* columns, uint16_t* leaf) const {
-    constexpr int kVectors = kTile / 32;
-    __m256i at[kVectors] = {};  // a node's number, or the complement of a leaf's
+#if defined(JB_HAS_VECTORS)
+  // Applies every split to a whole tile, a vector of rows at a time. For small trees that beats walking.
+  JB_VECTORS void Sweep(const uint8_t* columns, uint16_t* leaf) const {
+    constexpr int kWidth = sizeof(ByteVector), kCount = kTile / kWidth;
+    ByteVector at[kCount] = {};  // a node's number, or the complement of a leaf's
     for (uint32_t node = 0; node < n_splits && (node == 0 || children[2 * node] != children[2 * node + 1]); ++node) {
       const BinSet set(left_bins + node * 32);
-      const __m256i here = _mm256_set1_epi8(node), left = _mm256_set1_epi8(children[2 * node]);
-      const __m256i right = _mm256_set1_epi8(children[2 * node + 1]);
+      const ByteVector here = ByteVector{} + uint8_t(node), left = ByteVector{} + uint8_t(children[2 * node]);
+      const ByteVector right = ByteVector{} + uint8_t(children[2 * node + 1]);
       const uint8_t* bins = columns + int64_t{Column(node)} * kTile;
-      for (int v = 0; v < kVectors; ++v) {
-        const __m256i goes_right = set.Lacks(bins + 32 * v);
-        at[v] = _mm256_blendv_epi8(at[v], _mm256_blendv_epi8(left, right, goes_right), _mm256_cmpeq_epi8(at[v], here));
+#pragma GCC unroll 16
+      for (int v = 0; v < kCount; ++v) {
+        at[v] = Select(ByteVector(at[v] == here), Select(set.Lacks(bins + kWidth * v), right, left), at[v]);
       }
     }
     uint8_t ends[kTile];
@@ -64,7 +64,7 @@ struct Tree {
     for (int i = 0; i < kTile; ++i) leaf[i] = std::min<uint8_t>(~ends[i], n_splits);
   }
 
-  static bool CanSweep(int64_t n_splits) { return n_splits < 128 && HasAvx2(); }
+  static bool CanSweep(int64_t n_splits) { return n_splits < 128 && HasVectors(); }
 #else
   void Sweep(const uint8_t*, uint16_t*) const {}
   static bool CanSweep(int64_t) { return false; }

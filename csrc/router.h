@@ -50,7 +50,7 @@ class Router {
     if (!problem_->columns) return use(ByRow{problem_->bins + first * problem_->n_dense + place, goes_left_, problem_->n_dense});
     const uint8_t* bins = problem_->columns + place * problem_->n_rows + first;
 #if defined(__x86_64__)
-    if (HasAvx2() && n_asked * (HasAvx512() ? kRowsWorthWideBits : kRowsWorthBits) >= size) {
+    if (HasVectors() && n_asked * (HasAvx512() ? kRowsWorthWideBits : kRowsWorthBits) >= size) {
       RowBits bits;
       FillBits(bins, size, bits);
       return use(bits);
@@ -87,10 +87,10 @@ class Router {
   }
 
 #if defined(__x86_64__)
-  JB_AVX2 void FillBits(const uint8_t* bins, int64_t size, RowBits& bits) const {
+  JB_VECTORS void FillBits(const uint8_t* bins, int64_t size, RowBits& bits) const {
     const BinSet left(left_bins_);
     int64_t row = HasAvx512() ? FillBySixtyFours(bins, size, bits) : 0;
-    for (; row + 32 <= size; row += 32) bits.words[row / 32] = ~_mm256_movemask_epi8(left.Lacks(bins + row));
+    for (; row + 32 <= size; row += 32) bits.words[row / 32] = ~_mm256_movemask_epi8(__m256i(left.Lacks(bins + row)));
     bits.words[row / 32] = 0;
     for (; row < size; ++row) bits.words[row / 32] |= uint32_t{goes_left_[bins[row]]} << row % 32;
   }

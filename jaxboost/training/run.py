@@ -19,7 +19,7 @@ from jaxboost.boosting.rounds import boost_round
 from jaxboost.boosting.setup import forest_of
 from jaxboost.boosting.state import Carry, Problem, Report
 from jaxboost.compiler.programs import Small, fetched, from_host, program
-from jaxboost.kernels.memory import explain_exhaustion, return_freed_memory
+from jaxboost.kernels.memory import array_bytes, explain_exhaustion, return_freed_memory
 from jaxboost.model.model import Model
 from jaxboost.objective.learned import as_vector, with_vector
 from jaxboost.objective.seam import Parameters
@@ -31,6 +31,7 @@ from jaxboost.trees.forest import Forest
 T = TypeVar("T")
 
 MOST_ROUNDS_AT_ONCE = 32
+_BYTES_WORTH_RETURNING = 2**24  # of rows; a smaller fit has freed too little to repay a walk of the heap
 _compiled: weakref.WeakSet[Wrapped] = weakref.WeakSet()
 
 
@@ -147,18 +148,21 @@ class Run:
     def _advance_inlined(self, count: int) -> _Entry:
         rounds = program(_rounds_inlined, self.problem, self.carry, np.int32(count), donate=(1,))
         with explain_exhaustion("Training", (self.problem, self.carry, np.int32(count)), rounds):
-            if self.is_one_cpu_program and rounds not in _compiled:
-                self._compile(rounds)
+            if self.is_one_cpu_program:
+                self._make_room(rounds)
             self.carry, done, log = rounds(self.problem, self.carry, np.int32(count))
             done = int(done)
         return jax.tree.map(lambda values: np.asarray(values)[:done].copy(), log)
 
-    def _compile(self, rounds: Wrapped) -> None:
-        """Compiling takes over 100 MiB for a moment, which should not add to what comes before and after it."""
-        return_freed_memory()
-        self.carry = rounds(self.problem, self.carry, np.int32(0))[0]
-        return_freed_memory()
-        _compiled.add(rounds)
+    def _make_room(self, rounds: Wrapped) -> None:
+        """Compiling takes over 100 MiB for a moment, and a large start as much. Neither should add to what follows."""
+        if rounds not in _compiled:
+            return_freed_memory()
+            self.carry = rounds(self.problem, self.carry, np.int32(0))[0]
+            _compiled.add(rounds)
+            return_freed_memory()
+        elif not self.n_rounds and array_bytes(self.problem.rows) >= _BYTES_WORTH_RETURNING:
+            return_freed_memory()
 
     def _gather_reports(self) -> None:
         if self._reports:

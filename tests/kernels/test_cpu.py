@@ -19,9 +19,9 @@ grow_compiled = jax.jit(grow)
 PLAIN = GrowSettings(65536, 0, 0, 1, 1, 1, 0, 256)
 
 
-@pytest.fixture(params=["baseline", "AVX2", "AVX-512"])
+@pytest.fixture(params=["plain", "AVX2 or NEON", "AVX-512"])
 def each_instruction_set(request):
-    level = ["baseline", "AVX2", "AVX-512"].index(request.param)
+    level = ["plain", "AVX2 or NEON", "AVX-512"].index(request.param)
     if library().jaxboost_limit_instructions(level) < level:
         pytest.skip(f"this processor lacks {request.param}")
     yield
