@@ -62,7 +62,9 @@ def auc_on_an_eval_set(n):
     rows, held_out = table(n, "binary"), table(n // 4, "binary", 1)
 
     def theirs():
-        lgb.train(THEIRS | dict(objective="binary", metric="auc"), lgb.Dataset(*rows), valid_sets=[lgb.Dataset(*held_out)])
+        lgb.train(
+            THEIRS | dict(objective="binary", metric="auc"), lgb.Dataset(*rows), valid_sets=[lgb.Dataset(*held_out)]
+        )
 
     return lambda: jb.fit(*rows, jb.losses.Logistic(), eval_set=held_out, metrics="auc", **OURS), theirs
 
@@ -139,12 +141,17 @@ def leaves(n):
 def dependence(n):
     """On a twentieth of the rows, beside scikit-learn's function on LightGBM's model."""
     (ours, theirs), X = models(n), table(n)[0][: n // 20]
-    return lambda: ours.partial_dependence(0, X, resolution=30), lambda: partial_dependence(theirs, X, [0], grid_resolution=30)
+    return lambda: ours.partial_dependence(0, X, resolution=30), lambda: partial_dependence(
+        theirs, X, [0], grid_resolution=30
+    )
 
 
 def save_and_load(n):
     (ours, theirs), path = models(n), Path(FOLDER.name) / "model"
-    return lambda: (ours.save(path), jb.load(path)), lambda: (theirs.booster_.save_model(path), lgb.Booster(model_file=path))
+    return lambda: (ours.save(path), jb.load(path)), lambda: (
+        theirs.booster_.save_model(path),
+        lgb.Booster(model_file=path),
+    )
 
 
 def to_treelite(n):

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <numeric>
 
 #include "export.h"
+#include "radix.h"
 #include "simd.h"
 
 namespace jaxboost {
@@ -77,27 +77,17 @@ void BinEntries(const char* values, int64_t count, const int32_t* columns, const
   }
 }
 
-// A radix sort of floats, by their `Bits`, in which every NaN comes last.
+// Sorts floats by their `Bits`, with every NaN last.
 template <class Bits>
 void Sort(Bits* values, int64_t count, Bits* spare) {
-  constexpr int kWidth = 8 * sizeof(Bits), kDigit = 11, kPasses = (kWidth + kDigit - 1) / kDigit;
-  constexpr Bits kSign = Bits{1} << (kWidth - 1), kMask = (1 << kDigit) - 1;
-  constexpr Bits kInfinity = kSign - (Bits{1} << (kWidth == 32 ? 23 : 52));
-  uint32_t places[kPasses][1 << kDigit] = {};
+  constexpr int kWidth = 8 * sizeof(Bits);
+  constexpr Bits kSign = Bits{1} << (kWidth - 1), kInfinity = kSign - (Bits{1} << (kWidth == 32 ? 23 : 52));
   for (int64_t i = 0; i < count; ++i) {
-    const Bits bits = values[i], key = (bits & ~kSign) > kInfinity ? ~Bits{0} : bits ^ (-(bits >> (kWidth - 1)) | kSign);
-    for (int pass = 0; pass < kPasses; ++pass) ++places[pass][key >> kDigit * pass & kMask];
-    values[i] = key;
+    const Bits bits = values[i];
+    values[i] = (bits & ~kSign) > kInfinity ? ~Bits{0} : bits ^ (-(bits >> (kWidth - 1)) | kSign);
   }
-  Bits *from = values, *to = spare;
-  for (int pass = 0; pass < kPasses; ++pass) {
-    uint32_t* const place = places[pass];
-    if (place[from[0] >> kDigit * pass & kMask] == count) continue;  // all have this digit, as whole numbers' last are
-    std::exclusive_scan(place, place + (1 << kDigit), place, 0u);
-    for (int64_t i = 0; i < count; ++i) to[place[from[i] >> kDigit * pass & kMask]++] = from[i];
-    std::swap(from, to);
-  }
-  for (int64_t i = 0; i < count; ++i) values[i] = from[i] ^ (((from[i] >> (kWidth - 1)) - 1) | kSign);
+  const Bits* const keys = RadixSort<11>(values, spare, count, [](Bits key) { return key; });
+  for (int64_t i = 0; i < count; ++i) values[i] = keys[i] ^ (((keys[i] >> (kWidth - 1)) - 1) | kSign);
 }
 
 }  // namespace

@@ -57,8 +57,9 @@ class DenseSearch {
     constexpr double kSmallerChild = 0.2, kScattered = 1.3;  // of the rows; the cost of counting columns that lie apart
     constexpr int64_t kBytesInCache = 8 << 20;
     const double share = tree_.sampler.node_share(), bins = static_cast<double>(scan_cost_) / (S + 2) / columns_.size();
-    const bool is_cached = tree_.problem.max_leaves * columns_.size() * sizeof(Cumulative) <= kBytesInCache;
-    const double summing = 1.5 * bins, keeping = is_cached ? 0.3 * bins : 100 + bins;  // a column, in counted cells
+    const int64_t n_cached = kBytesInCache / (columns_.size() * sizeof(Cumulative));  // leaves' histograms
+    const double summing = 1.5 * bins;  // a column, in counted cells
+    const double keeping = n_cached >= tree_.problem.max_leaves ? 0.3 * bins : 100 + (n_cached ? 1 : 4) * bins;
     const double saved = summing + keeping - 2 * share * summing, for_each_row = share * kScattered - kSmallerChild;
     return std::clamp(saved / std::max(for_each_row, 1e-3), 0.0, 1e9);
   }

@@ -14,7 +14,7 @@ from jaxboost.compiler.jaxprs import bind, interpret
 from jaxboost.compiler.programs import inlined, run
 from jaxboost.compiler.tracing import Code, Traced, describe, key_of
 
-_COSTLY = ("sort", "top_k", "scan", "while")  # `searchsorted` is a loop
+_COSTLY = ("sort", "top_k", "scan", "while", "cond")  # `searchsorted` is a loop, and a native sort a branch
 _LARGEST = 4  # times the largest fixed argument; a greater result, such as a mask of all pairs, is not kept
 _TRACES_KEPT = 16
 # In JAX 0.12 these differ between equal scans, if one has been differentiated. The results' shapes say as much as they.

@@ -26,7 +26,7 @@ def register() -> bool:
         return False
     jax.devices("cpu")  # a registration that fails before the backend has started breaks JAX for the whole process
     try:
-        for name in ("jaxboost_grow", "jaxboost_leaf_sums"):
+        for name in ("jaxboost_grow", "jaxboost_leaf_sums", "jaxboost_sorted_order", "jaxboost_running"):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
     except jax.errors.JaxRuntimeError as error:
         cause = f"has native kernels that jax {jax.__version__} does not accept"

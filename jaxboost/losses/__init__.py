@@ -1,4 +1,4 @@
-"""Ready-made losses, written on the public `Loss` API alone. docs/losses.md says which to choose."""
+"""Ready-made losses, which use nothing of boosting but the public `Loss` API. docs/losses.md says which to choose."""
 
 from jaxboost.losses.classification import Exponential, Focal, Hinge, Logistic, Multilabel, Ordinal, Softmax
 from jaxboost.losses.counts import Gamma, NegativeBinomial, Poisson, Tweedie

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxboost.kernels.order import running_maxima, running_sums, sorted_order
+
 LOG_ZERO = -1e30  # finite, so that no gradient is NaN
 _COLUMN = 128
 
@@ -13,7 +15,7 @@ _Scaled = tuple[Array, Array]  # (top, total) stands for total * exp(top), and s
 
 
 def sort_keys(values: Array) -> Array:
-    """Integers in the order of `values`, which XLA sorts several times faster on a CPU."""
+    """Integers in the order of `values`, which are quicker to sort."""
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
     integer = jnp.dtype(f"int{8 * values.dtype.itemsize}")
@@ -23,26 +25,25 @@ def sort_keys(values: Array) -> Array:
 
 def ascending(values: Array) -> tuple[Array, Array]:
     """The order that sorts a vector, with ties in their first order, and sorted keys that are equal where it is."""
-    keys, order = jax.lax.sort((sort_keys(values), jnp.arange(len(values), dtype=jnp.int32)), num_keys=1)
-    return order, keys
+    return sorted_order(sort_keys(values))
 
 
 def greatest_first(values: Array) -> Array:
     """A vector of floats that are not negative, sorted. It has no derivative."""
-    return jax.lax.bitcast_convert_type(jax.lax.sort(sort_keys(values), is_stable=False), values.dtype)[::-1]
+    return jax.lax.bitcast_convert_type(ascending(values)[1], values.dtype)[::-1]
 
 
 def tied_spans(keys: Array) -> tuple[Array, Array]:
     """For each of some sorted keys, the place of the first that equals it, and the place after the last."""
     places, differs = jnp.arange(len(keys), dtype=jnp.int32), keys[1:] != keys[:-1]
-    first = jax.lax.cummax(jnp.where(jnp.append(True, differs), places, 0))
-    end = jax.lax.cummin(jnp.where(jnp.append(differs, True), places + 1, len(keys)), reverse=True)
+    first = running_maxima(jnp.where(jnp.append(True, differs), places, 0))
+    end = len(keys) - running_maxima(jnp.where(jnp.append(True, differs[::-1]), places, 0))[::-1]
     return first, end
 
 
 def totals_before(values: Array) -> Array:
     """The sum of the values before each place, and then that of them all."""
-    return jnp.cumsum(jnp.pad(values, (1, 0)), dtype=values.dtype)
+    return running_sums(jnp.pad(values, (1, 0)))
 
 
 def in_columns(values: Array) -> Array:

@@ -121,11 +121,18 @@ def _refit(problem: Problem, carry: Carry, ensemble: _Ensemble) -> tuple[Array, 
     n_rounds, _, n_leaves = ensemble.values.shape
 
     def summed(values: Array) -> Array:
-        @jax.checkpoint
         def add_round(total: Array, round: tuple[Array, Array, Array | None]) -> tuple[Array, None]:
             return total + moves(round[2], kernels.leaf_values(*round[:2])), None
 
         return jax.lax.scan(add_round, jnp.zeros_like(here.scores), (values, ensemble.leaf, ensemble.directions))[0]
+
+    def by_leaf(gradient: Array) -> Array:
+        """The transpose of `summed`, which autodiff would make a scatter."""
+
+        def of_round(round: tuple[Array, Array | None]) -> Array:
+            return kernels.leaf_sums(along(round[1], gradient), round[0], n_leaves)
+
+        return jax.lax.map(of_round, (ensemble.leaf, ensemble.directions))
 
     row_weight = jnp.broadcast_to(objective.weight, here.scores.shape)
     weights = jax.lax.map(lambda leaf: kernels.leaf_sums(row_weight, leaf, n_leaves), ensemble.leaf)
@@ -139,14 +146,13 @@ def _refit(problem: Problem, carry: Carry, ensemble: _Ensemble) -> tuple[Array, 
         shift = moves(last_directions, point[-1, :, :1] * unit[:, None])[:, 0] * max(n_rounds, 1) ** 0.5
         return point[:-1] * unit[:, None], shift
 
-    def scores_at(point: Array) -> Array:
-        values, shift = changes(point)
-        return here.scores + summed(values) + shift[:, None]
-
     def rise(point: Array) -> tuple[Array, Array]:
-        scores, pull_back = jax.vjp(scores_at, point)
-        there = objective.read(scores)
-        return kernels.row_sums(there.values - here.values) / scale, pull_back(there.gradient / scale)[0]
+        (values, shift), pull_back = jax.vjp(changes, point)
+        there = objective.read(here.scores + summed(values) + shift[:, None])
+        gradient = there.gradient / scale
+        return kernels.row_sums(there.values - here.values) / scale, pull_back(
+            (by_leaf(gradient), kernels.row_sums(gradient))
+        )[0]
 
     origin = jnp.zeros((n_rounds + 1, *ensemble.values.shape[1:]), here.scores.dtype)
     values, shift = changes(minimise(rise, origin, ensemble.optimizer, ensemble.steps))

@@ -236,3 +236,19 @@ def test_the_native_sort_agrees_with_numpy(dtype):
     for values in random.standard_cauchy(9000), random.integers(5, size=9000), random.choice(odd, 9000), np.ones(9000):
         column = values.astype(dtype)[::2]
         np.testing.assert_array_equal(host.sorted_copy(column), np.sort(column))
+
+
+def test_arrays_that_are_stored_together_take_one_loop():
+    """XLA by itself would store the exponential, and make a loop for each result."""
+
+    def both(x):
+        return CpuKernels().stored_together({"less": jnp.exp(x) - x, "more": (jnp.exp(x) + x)[None], "other": x[:2]})
+
+    x = np.resize(np.float32([0.5, -np.inf, np.nan, 3, -0.0]), 50_000)
+    found = jax.jit(both)(x)
+    np.testing.assert_allclose(found["less"], np.exp(x) - x, rtol=1e-6)
+    np.testing.assert_allclose(found["more"], [np.exp(x) + x], rtol=1e-6)
+    np.testing.assert_array_equal(found["other"], x[:2])
+    program = jax.jit(both).lower(x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < x.nbytes and program.as_text().count(" exponential(") == 1
+    assert jax.grad(lambda x: both(x)["less"].sum())(np.zeros(3, np.float32)).tolist() == [0, 0, 0]
