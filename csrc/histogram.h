@@ -1,18 +1,14 @@
 // Histograms of fixed-point gradient statistics. Twin: `histogram` in jaxboost/kernels/xla.py.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <cstring>
+#include <type_traits>
 
-#include "gain.h"
 #include "simd.h"
 
 namespace jaxboost {
 
 constexpr int kBins = 256;
-constexpr int kAhead = 24;  // rows
-constexpr int kStrip = 32;  // columns that are counted in one pass over the rows
 
 // A cell holds the statistics of a row or a bin, in planes: S gradient sums, the curvature sum, the row count.
 template <int S>
@@ -87,8 +83,13 @@ struct alignas(64) Cumulative {
     }
   }
 
-  // Takes the bins that are counted in `cells`, and overwrites those. With `adds`, the sums so far are kept.
+  // Takes the bins that are counted in `cells`, and may overwrite those. With `adds`, the sums so far are kept.
   void Take(typename Cells<S>::Cell* __restrict cells, int64_t n_bins, bool adds) __restrict {
+#if defined(__x86_64__)
+    if constexpr (S == 1) {
+      if (HasVectors()) return adds ? TakeByEights<true>(cells, n_bins) : TakeByEights<false>(cells, n_bins);
+    }
+#endif
     typename Cells<S>::Cell sum = {};
 #pragma GCC unroll 8
     for (int64_t b = 0; b < n_bins; ++b) cells[b] = sum += cells[b];
@@ -99,168 +100,38 @@ struct alignas(64) Cumulative {
     };
     adds ? unpack(std::true_type()) : unpack(std::false_type());
   }
-};
 
-// Merges the bins between the cuts that a node will try, which leaves fewer to clear, sum and scan. Bin 0 stays apart.
-struct Merging {
-  uint32_t shift = 0, lift = 0;
-
-  Merging() = default;
-  explicit Merging(CutGrid cuts)
-      : shift(__builtin_ctz(cuts.spacing)), lift(cuts.spacing - 1 + (cuts.offset & (cuts.spacing - 1))) {}
-
-  uint32_t operator()(uint32_t bin) const { return (bin + lift) >> shift & -uint32_t{bin != 0}; }
-  int LastBinOf(int merged) const { return merged ? ((merged + 1) << shift) - 1 - lift : 0; }
-};
-
-// Memory that will be counted next, asked for in order while other rows are counted: a step of each for a row.
-struct Lookahead {
-  const char *bins, *cells;
-  int64_t bins_step, cells_step;
-
-  void Advance() {
-    Prefetch(bins), Prefetch(bins + bins_step / 2), Prefetch(cells);
-    bins += bins_step, cells += cells_step;
-  }
-};
-
-// Counts rows into the running sums of up to kStrip columns.
-template <int S>
-class Counter {
-  using Cell = typename Cells<S>::Cell;
-  // A cache line more than the bins, so that the columns' busiest bins do not share cache sets.
-  static constexpr int64_t kStride = kBins + 64 / sizeof(Cell);
-
- public:
-  // `columns` are in rising order, and each of `n_bins` is a multiple of 8. `mergings` may be null.
-  Counter(const int32_t* columns, const int32_t* n_bins, const Merging* mergings, int width, Cumulative<S>* out)
-      : columns_(columns), n_bins_(n_bins), mergings_(mergings), width_(width), out_(out) {
-    Clear();
-  }
-
-  // `rows` is read up to kAhead places past its end, though only to prefetch.
-  void Add(const uint8_t* bins, int64_t n_columns, const Cell* cells, const uint16_t* rows, int64_t n_rows,
-           Lookahead* lookahead = nullptr) {
-    const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
-    for (int64_t i = 0; i < std::min<int64_t>(kAhead, n_rows); ++i) {  // no row before these has asked for them
-      Prefetch(bins + rows[i] * n_columns + columns_[0]);
-      Prefetch(bins + rows[i] * n_columns + columns_[width_ - 1]);
-      Prefetch(cells + rows[i]);
-    }
-    while (n_rows > 0) {
-      const Batch batch = {bins, n_columns, cells, rows, n_rows, lookahead};
-      const int64_t done = mergings_             ? AddSomeMerged(batch)
-                           : !dense              ? AddSome<kApart, kStrip>(batch)
-                           : S == 1 && lookahead ? AddSome<S == 1 ? kStreamed : kNeighbours, kStrip>(batch)
-                                                 : AddSome<kNeighbours, kStrip>(batch);
-      if (done == n_rows) return;
-      Flush();
-      Clear();
-      rows += done, n_rows -= done;
-    }
-  }
-
-  // Adds what has been counted to the running sums.
-  void Flush() {
-    for (int j = 0; j < width_; ++j) out_[j].Take(cells_ + j * kStride, n_bins_[j], flushed_);
-    flushed_ = true;
-  }
-
- private:
-  void Clear() {
-    for (int j = 0; j < width_; ++j) std::memset(cells_ + j * kStride, 0, n_bins_[j] * sizeof(Cell));
-    load_ = Cells<S>::kEmptyLoad;
-  }
-
-  struct Batch {
-    const uint8_t* bins;
-    int64_t n_columns;
-    const Cell* cells;
-    const uint16_t* rows;
-    int64_t n_rows;
-    Lookahead* lookahead;
-  };
-
-  enum Layout { kApart, kNeighbours, kStreamed };  // of the columns; the last are neighbours too
-
-  // Adds rows for as long as no cell can overflow, and returns how many.
-  // This loop is most of a fit and is bound by its instruction count, so it is compiled for each multiple of 4 columns.
-  template <Layout Columns, int64_t Whole>
-  int64_t AddSome(const Batch& batch) {
-    constexpr bool Dense = Columns != kApart;
-    if constexpr (Whole > 0) {
-      if (width_ < Whole) return AddSome<Columns, Whole - 4>(batch);
-    }
-    return Vectorized([&]() -> int64_t {
-      const int64_t first = columns_[0], last = columns_[width_ - 1] - first, rest = width_ - Whole;
-      const int64_t n_columns = batch.n_columns;
-      const uint8_t* const bins = batch.bins + first;
-      const Cell* const cells = batch.cells;
-      int64_t place[kStrip];
-      for (int j = 0; j < width_ && !Dense; ++j) place[j] = columns_[j] - first;
-      auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
-      uint64_t load = load_;
-      Lookahead lookahead = Columns == kStreamed ? *batch.lookahead : Lookahead{};
-      const uint16_t* at = batch.rows;
-      for (const uint16_t* end = at + batch.n_rows; at < end; ++at) {
-        if (Columns == kStreamed) lookahead.Advance();
-        const int64_t ahead = at[Columns == kStreamed ? kAhead / 3 : kAhead];
-        Prefetch(bins + ahead * n_columns);
-        Prefetch(bins + ahead * n_columns + last);
-        for (int64_t line = 64; !Dense && line < last; line += 64) Prefetch(bins + ahead * n_columns + line);
-        Prefetch(cells + ahead);
-        const Cell cell = cells[*at];
-        const uint8_t* row = bins + *at * n_columns;
-        if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) break;
-#pragma GCC unroll 8
-        for (int64_t j = 0; j < Whole; j += 4) {
-          uint32_t four = 0;
-          if (Dense) std::memcpy(&four, row + j, 4);
-          for (int64_t k = 0; k < 4; ++k) sums[j + k][Dense ? four >> 8 * k & 255 : row[place[j + k]]] += cell;
-        }
-        for (int64_t k = 0; k < std::min<int64_t>(3, kStrip - Whole) && k < rest; ++k) {
-          sums[Whole + k][row[Dense ? Whole + k : place[Whole + k]]] += cell;
-        }
+#if defined(__x86_64__)
+  // The same without a pass through memory. In a small node this is a fifth of all the work.
+  template <bool Adds>
+  JB_VECTORS void TakeByEights(const int64_t* cells, int64_t n_bins) {
+    typedef int64_t Four __attribute__((vector_size(32)));
+    typedef int32_t Eight __attribute__((vector_size(32), may_alias));
+    Four before = {};
+    for (int64_t b = 0; b < n_bins; b += 8) {
+      // Each half of a vector has two of four neighbours, so that most shuffles stay within a half.
+      const __m128i* const pairs = reinterpret_cast<const __m128i*>(cells + b);
+      Four first = Four(_mm256_set_m128i(_mm_loadu_si128(pairs + 2), _mm_loadu_si128(pairs)));
+      Four second = Four(_mm256_set_m128i(_mm_loadu_si128(pairs + 3), _mm_loadu_si128(pairs + 1)));
+      first += Four(_mm256_slli_si256(__m256i(first), 8));
+      second += Four(_mm256_slli_si256(__m256i(second), 8)) + Four(_mm256_shuffle_epi32(__m256i(first), 0xEE));
+      const Four halves = Four(_mm256_shuffle_epi32(__m256i(second), 0xEE));
+      const Four swapped = Four(_mm256_permute4x64_epi64(__m256i(halves), 0x4E));
+      const Four lead = before + (swapped & Four{0, 0, -1, -1});
+      first += lead, second += lead, before += halves + swapped;
+      const __m256i low = __m256i(_mm256_shuffle_ps(__m256(first), __m256(second), 0x88));
+      const __m256i high = __m256i(_mm256_shuffle_ps(__m256(first), __m256(second), 0xDD));
+      constexpr int kGradient = Cells<1>::kGradientShift, kCurvature = Cells<1>::kCurvatureShift;
+      const Eight curvature = Eight(_mm256_srli_epi32(low, kCurvature) | _mm256_slli_epi32(high, 32 - kCurvature));
+      const Eight fields[3] = {Eight(high) >> (kGradient - 32), curvature & ((1 << (kGradient - kCurvature)) - 1),
+                               Eight(low) & ((1 << kCurvature) - 1)};
+      for (int p = 0; p < 3; ++p) {
+        Eight& sums = *reinterpret_cast<Eight*>(plane[p] + b);
+        sums = Adds ? sums + fields[p] : fields[p];
       }
-      if (Columns == kStreamed) *batch.lookahead = lookahead;
-      load_ = load;
-      return at - batch.rows;
-    });
+    }
   }
-
-  int64_t AddSomeMerged(const Batch& batch) {
-    return Vectorized([&]() -> int64_t {
-      const int64_t width = width_, n_columns = batch.n_columns;
-      Merging mergings[kStrip];
-      int32_t places[kStrip];
-      std::copy_n(mergings_, width, mergings);
-      std::copy_n(columns_, width, places);
-      auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
-      uint64_t load = load_;
-      for (const uint16_t *at = batch.rows, *end = at + batch.n_rows; at < end; ++at) {
-        const uint8_t *ahead = batch.bins + at[kAhead] * n_columns, *row = batch.bins + *at * n_columns;
-        Prefetch(ahead + places[0]);
-        Prefetch(ahead + places[width - 1]);
-        Prefetch(batch.cells + at[kAhead]);
-        const Cell cell = batch.cells[*at];
-        if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) return at - batch.rows;
-#pragma GCC unroll 4
-        for (int64_t j = 0; j < width; ++j) sums[j][mergings[j](row[places[j]])] += cell;
-      }
-      load_ = load;
-      return batch.n_rows;
-    });
-  }
-
-  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-
-  const int32_t *columns_, *n_bins_;
-  const Merging* const mergings_;
-  const int width_;
-  Cumulative<S>* const out_;
-  uint64_t load_;
-  bool flushed_ = false;
-  alignas(64) Cell cells_[kStrip * kStride];
+#endif
 };
 
 }  // namespace jaxboost

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <vector>
 
+#include "counter.h"
 #include "problem.h"
 #include "quantize.h"
 
@@ -154,12 +155,13 @@ class Roots {
 
   // A tree would count only its own rows and columns, and a small one finds all its bins in cache anyway.
   bool AreWorthCounting() const {
-    constexpr int64_t kLeastCells = 1 << 20;
+    constexpr int64_t kLeastCells = 1 << 20, kBinsInCache = 4096;
     constexpr double kCostOfOne = 0.8, kCostOfAGroup = 1.4;  // in roots that are counted by rows
-    const int64_t n_rows = problem_.n_rows, n_cells = n_rows * columns_.size() * batch_size_;
-    if (n_cells < kLeastCells) return false;
-    const double n_active = n_rows - std::count(problem_.active, problem_.active + n_rows, 0);
-    const double own_share = n_active / n_rows * std::fmin(problem_.settings["colsample_bytree"], 1);
+    const int64_t n_cells = problem_.n_rows * columns_.size() * batch_size_;
+    int64_t n_bins = 0;
+    for (int column : columns_) n_bins += problem_.BinCount(column);
+    if (n_cells < kLeastCells || (batch_size_ == 1 && n_bins <= kBinsInCache)) return false;
+    const double own_share = ShareActive() * std::fmin(problem_.settings["colsample_bytree"], 1);
     return (batch_size_ == 1 ? kCostOfOne : kCostOfAGroup * CeilDiv(batch_size_, kLanes)) < batch_size_ * own_share;
   }
 
@@ -179,8 +181,7 @@ class Roots {
     }
     const int64_t n_trees = trees.size(), n_columns = columns_.size();
     const int64_t n_strips = CeilDiv(n_columns, kStrip), n_groups = CeilDiv(n_trees, kLanes);
-    int64_t n_rows = problem_.n_rows;
-    while (n_rows > 0 && !problem_.active[n_rows - 1]) --n_rows;  // evaluation sets and padding come last
+    const int64_t n_rows = EndOfActive();
     std::vector<std::atomic<int64_t>> unclaimed(n_strips * n_groups);  // the first such row, which parts share
     team.For(n_parts_ * unclaimed.size(), n_rows * n_columns, [&](int64_t task) {
       const int64_t tree = task % n_groups * kLanes, strip = task / n_groups % n_strips, part = task / unclaimed.size();
@@ -198,6 +199,22 @@ class Roots {
   }
 
  private:
+  // Evaluation sets and padding come last.
+  int64_t EndOfActive() const {
+    int64_t end = problem_.n_rows;
+    for (uint64_t eight; end >= 8 && (std::memcpy(&eight, problem_.active + end - 8, 8), eight == 0);) end -= 8;
+    return end;
+  }
+
+  // Of the rows before those, judged by a few.
+  double ShareActive() const {
+    constexpr int kLookedAt = 256;
+    const int64_t end = EndOfActive();
+    int n_active = 0;
+    for (int i = 0; i < kLookedAt && end > 0; ++i) n_active += problem_.active[Hash(0, i) % end] != 0;
+    return double(n_active) / kLookedAt;
+  }
+
   size_t CellBytes() const { return CeilDiv(problem_.n_rows, 8) * 64; }
 
   const Problem& problem_;

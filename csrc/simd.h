@@ -72,7 +72,7 @@ JB_VECTORS inline EightRows Shuffle(EightRows values, EightRows places) {
 #define JB_VECTORS
 #define JB_HAS_VECTORS
 inline Instructions BestInstructions() { return kVectors; }
-inline void Pause() { __asm__ volatile("isb"); }  // `yield` does not wait at all on most cores
+inline void Pause() { __asm__ volatile("yield"); }
 
 typedef uint8_t ByteVector __attribute__((vector_size(16)));
 

@@ -1,6 +1,9 @@
 // The best split of one node on one column, on a CPU. Twin: jaxboost/trees/split.py.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+
 #include "gain.h"
 #include "histogram.h"
 

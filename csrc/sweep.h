@@ -9,7 +9,7 @@
 #include <deque>
 #include <vector>
 
-#include "histogram.h"
+#include "counter.h"
 #include "partition.h"
 
 namespace jaxboost {
@@ -19,7 +19,7 @@ class Sweep {
   using Cell = typename Cells<S>::Cell;
 
  public:
-  // One leaf's sums on one strip of neighbouring columns.
+  // One leaf's sums on one strip of columns.
   struct Target {
     int leaf;
     const int32_t *places, *widths;

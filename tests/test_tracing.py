@@ -11,6 +11,7 @@ import pytest
 from jax.extend.backend import get_backend
 
 import jaxboost as jb
+from jaxboost.boosting.driving import inlining_pays
 from jaxboost.boosting.setup import set_up
 from jaxboost.compiler import programs, tracing
 from jaxboost.objective.seam import Objective
@@ -55,6 +56,23 @@ def test_rounds_are_one_program_where_that_repays_its_compiling(loss, settings, 
     with compilations() as compiled:
         jb.fit(X[:200], np.random.default_rng(0).normal(X[:200, 0]), loss, max_leaves=4, **settings)
     assert sum("_rounds_inlined" in name for name in compiled) == n_programs
+
+
+def test_more_rows_repay_one_program_sooner():
+    def pays(n_rows):
+        data = jb.Dataset(np.resize(X, (n_rows, 3)), np.resize(Y, n_rows))
+        return inlining_pays(set_up(data, jb.losses.Squared(), jb.Config(), {}).on(data), 100, may_be_edited=False)
+
+    assert pays(300_000) and not pays(100_000)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are options of the CPU's compiler")
+def test_a_program_does_not_store_what_its_loop_leaves_unchanged():
+    def loop(x, y):
+        return jax.lax.while_loop(lambda x: x[0] < 9, lambda x: jnp.where(y > 0, x + 2 * y, x * (1 - y)), x)
+
+    rows = np.ones((2, 2**16), np.float32)
+    assert programs.program(loop, *rows).lower(*rows).compile().memory_analysis().temp_size_in_bytes < 2**12
 
 
 def test_edits_to_what_a_loss_refers_to_take_effect(monkeypatch):

@@ -14,11 +14,12 @@ from jaxboost.parallel.sharded import laid_out
 
 T = TypeVar("T")
 
-# One program for the rounds takes about a second to compile. It saves half a millisecond or more in each round, and
+# One program for the rounds takes most of a second longer to compile. It saves half a millisecond in each round, and
 # passes over the rows. These are where that pays.
 _MANY_SCORES = 2**19  # rows times outputs
+_SCORES_IN_A_ROUND = 2**17  # the passes that are saved on so many take as long as driving a round does
 _MANY_ROUNDS = 1500
-_MANY_ROUNDS_UNEDITED = 400  # for a ready-made loss, whose program serves fit after fit
+_FITS_UNEDITED = 5  # a ready-made loss's program serves fit after fit, and is to pay by the end of a cross-validation
 _LONG_TRACE = 150  # operations; the program holds several copies of the loss, and a long one takes many seconds
 
 
@@ -32,10 +33,13 @@ def inlining_pays(problem: Problem, n_rounds: int, *, may_be_edited: bool) -> bo
 
     The two ways round differently and fits must repeat, so the answer depends on neither a clock nor earlier fits.
     """
-    if problem.plan.n_outputs * len(problem.rows.weight) >= _MANY_SCORES:
+    n_scores = problem.plan.n_outputs * len(problem.rows.weight)
+    if n_scores >= _MANY_SCORES:
         return True
-    is_short = sum(1 for _ in equations(problem.objective.slopes.code.jaxpr)) <= _LONG_TRACE
-    return is_short and n_rounds >= (_MANY_ROUNDS if may_be_edited else _MANY_ROUNDS_UNEDITED)
+    rounds_saved = n_rounds * (1 + n_scores / _SCORES_IN_A_ROUND) * (1 if may_be_edited else _FITS_UNEDITED)
+    return (
+        rounds_saved >= _MANY_ROUNDS and sum(1 for _ in equations(problem.objective.slopes.code.jaxpr)) <= _LONG_TRACE
+    )
 
 
 def settled(problem: Problem, results: T) -> T:

@@ -18,6 +18,7 @@ from jaxboost.data.features import (
     CategoryFeature,
     Feature,
     NumberFeature,
+    bin_codes,
     bin_counts,
     bin_integers,
     fit_feature,
@@ -80,12 +81,11 @@ class LevelReport:
         """Take note of a column and of the `codes` that `feature` gave it."""
         if feature.identifiers or feature.levels in ((), (None,)):
             return
-        missing = missing_rows(column)
-        present = codes[~missing]
-        if (present >= 0).any():
+        missing, is_known = missing_rows(column), codes >= 0
+        if (is_known & ~missing).any():
             self._recognised.add(name)
-        self._n_unseen[name] = self._n_unseen.get(name, 0) + len(present)
-        if (codes[missing] < 0).any() and (lost := _READ_AS_MISSING.intersection(feature.levels)):
+        self._n_unseen[name] = self._n_unseen.get(name, 0) + int(np.count_nonzero(~missing))
+        if (missing & ~is_known).any() and (lost := _READ_AS_MISSING.intersection(feature.levels)):
             self._lost_levels[name] = min(lost)
 
     def warn(self) -> None:
@@ -304,10 +304,7 @@ class Binner:
                 if isinstance(feature, CategoryFeature):
                     codes = feature.codes(column)
                     levels.add(table.name(place), feature, column, codes)
-                    out[:, first : first + width] = 0
-                    seen = np.flatnonzero(codes >= 0)
-                    extra, bins = np.divmod(codes[seen], LEVELS_PER_COLUMN)
-                    out[seen, first + extra] = bins + 1
+                    bin_codes(codes, out[:, first : first + width])
                 elif feature.edges.dtype.kind == "f":
                     values = as_floats(feature.values(column))[:, None]
                     host.bin_values(values, self.edges[index : index + 1], out[:, first : first + 1])

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _FEW_ROWS = 4096
+_MOST_LEVELS_READ = 1000  # of a categorical with fewer rows; past this it is quicker to find those that are used
 _LEAST_CELLS_SCANNED, _LEAST_COLUMNS_SCANNED = 2**20, 32  # in a smaller array, skipping the zeros saves little
 EXACT_IN_FLOAT = 2**53
 NOT_A_TIME = np.iinfo(np.int64).min
@@ -245,6 +246,8 @@ def _read_text(series: Any, *, declared: bool) -> Labels:
 
 
 def _read_pandas_categorical(values: Any) -> Labels:
+    if len(values.categories) > max(len(values), _MOST_LEVELS_READ):
+        values = values.remove_unused_categories()
     codes, levels = values.codes.astype(np.intp) + 1, [None, *map(_plain, values.categories.tolist())]
     legacy_levels = None
     if values.ordered and hasattr(values.categories, "closed") and not codes.all():
@@ -277,6 +280,8 @@ def read_array(values: np.ndarray) -> Column:
 
 
 def _plain(value: Any) -> Level:
+    if type(value) is str:
+        return value
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     return value if value is None or type(value) in (int, float, bool) else str(value)

@@ -117,6 +117,20 @@ def bin_counts(feature: Feature) -> list[int]:
     return [min(size - first, LEVELS_PER_COLUMN) + 1 for first in range(0, size, LEVELS_PER_COLUMN)]
 
 
+@functools.cache
+def _bins_by_code(width: int) -> np.ndarray:
+    """Each code's bins in that many columns, as one item. The last is for `UNSEEN`."""
+    bins = np.arange(1, LEVELS_PER_COLUMN + 1, dtype=np.uint8)[:, None]
+    rows = np.vstack([np.kron(np.eye(width, dtype=np.uint8), bins), np.zeros(width, np.uint8)])
+    return rows.view(np.dtype((np.void, width)))[:, 0]
+
+
+def bin_codes(codes: np.ndarray, out: np.ndarray) -> None:
+    """Write a category's `codes` into its binned columns, (rows, columns)."""
+    by_code = _bins_by_code(out.shape[1])
+    out.view(by_code.dtype)[:, 0] = by_code.take(codes)
+
+
 def bin_integers(column: Numbers, edges: np.ndarray) -> np.ndarray:
     """Bin by integer edges, comparing exactly."""
     values, missing, limits = column.values, column.missing, np.iinfo(edges.dtype)

@@ -139,4 +139,4 @@ class CpuKernels(Kernels):
             if len(places) > 1:
                 for place, values in zip(places, _in_one_loop([leaves[place] for place in places]), strict=True):
                     leaves[place] = values
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)

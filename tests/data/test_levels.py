@@ -129,3 +129,11 @@ def test_a_model_file_keeps_how_each_column_is_read(tmp_path):
     loaded = reloaded(model, tmp_path)
     assert loaded.binner == model.binner
     np.testing.assert_array_equal(loaded.bin(X.assign(text=X["text"].str.upper(), name=0)), model.bin(X))
+
+
+def test_a_few_rows_of_a_categorical_with_many_levels_are_read_as_all_are():
+    codes = np.random.default_rng(0).integers(-1, 1500, 6000)
+    frame = pd.DataFrame({"shop": pd.Categorical.from_codes(codes, [f"shop {i}" for i in range(1500)])})
+    binner, few = jb.Dataset(frame, codes).binner, np.append(np.arange(40), np.flatnonzero(codes < 0))
+    np.testing.assert_array_equal(binner.transform(frame.iloc[few]), binner.transform(frame)[few])
+    assert len(open_table(frame.iloc[few]).read(0).levels) <= len(few)
