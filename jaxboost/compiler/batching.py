@@ -69,9 +69,11 @@ def computed_once(values: Array) -> Array:
     return values / jnp.where(values == values, 1, 2).astype(values.dtype)
 
 
-def sum_of_outputs(values: Array) -> Array:
-    """`values.sum(0)`, in a form that fuses with what makes them."""
-    return functools.reduce(operator.add, values) if len(values) <= _SHORT else values.sum(0)
+def sum_over_outputs(term: Callable[[int | slice], Array], n_outputs: int) -> Array:
+    """The sum of each output's `term`, in a form that stores none of them if they are few."""
+    return (
+        functools.reduce(operator.add, map(term, range(n_outputs))) if n_outputs <= _SHORT else term(slice(None)).sum(0)
+    )
 
 
 def _hides_a_reduction(equation: JaxprEqn) -> bool:

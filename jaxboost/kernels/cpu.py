@@ -71,9 +71,12 @@ def _in_one_loop(arrays: list[Array]) -> list[Array]:
 
     XLA's CPU compiler (0.10 to 0.12) makes a loop for each result and stores what they share, except in a reduction.
     """
-    pairs = [jax.lax.pad(values.reshape(-1, 1), values.dtype.type(-0.0), [(0, 0, 0), (1, 0, 0)]) for values in arrays]
-    zeros = [values.dtype.type(-0.0) for values in arrays]
-    sums = jax.lax.reduce(pairs, zeros, lambda first, second: list(map(jnp.add, first, second)), [1])
+    shape = max(
+        (values.shape for values in arrays), key=len
+    )  # flattened, a broadcast would need a division for each index
+    zeros, padding = [values.dtype.type(-0.0) for values in arrays], [(0, 0, 0)] * len(shape) + [(1, 0, 0)]
+    pairs = [jax.lax.pad(values.reshape(*shape, 1), zero, padding) for values, zero in zip(arrays, zeros, strict=True)]
+    sums = jax.lax.reduce(pairs, zeros, lambda first, second: list(map(jnp.add, first, second)), [len(shape)])
     return [total.reshape(values.shape) for total, values in zip(sums, arrays, strict=True)]
 
 

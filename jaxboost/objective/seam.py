@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboost.compiler.batching import sum_of_outputs
+from jaxboost.compiler.batching import sum_over_outputs
 from jaxboost.compiler.programs import Small, apply_traced, held_fixed, on_host, piece, xp
 from jaxboost.compiler.tracing import Traced
 from jaxboost.data.rows import Rows
@@ -39,8 +39,11 @@ def rises(before: Reading, after: Reading, jumps: Small | None = None) -> Small:
 
     If the value `jumps`, all of the rise is.
     """
-    rise = after.values - before.values
-    by_slopes = sum_of_outputs((before.gradient + after.gradient) * (after.scores - before.scores)) / 2
+
+    def by_trapezium(k: int | slice) -> Small:
+        return (before.gradient[k] + after.gradient[k]) * (after.scores[k] - before.scores[k])
+
+    rise, by_slopes = after.values - before.values, sum_over_outputs(by_trapezium, len(after.scores)) / 2
     doubt = 4 * np.finfo(rise.dtype).eps * abs(after.values)
     rise = rise + held_fixed(xp.clip(by_slopes - rise, -doubt, doubt))
     return rise if jumps is None else xp.where(jumps, by_slopes, rise)
