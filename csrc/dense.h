@@ -14,6 +14,7 @@ namespace jaxboost {
 template <int S>
 class DenseSearch {
   using Cumulative = jaxboost::Cumulative<S>;
+  static constexpr int kMostPartsForOne = 4;  // of a job, for one thread to add up
 
  public:
   explicit DenseSearch(Sapling<S>& tree) : tree_(tree) {
@@ -215,7 +216,6 @@ class DenseSearch {
   // Whichever part of a job ends last adds them up and scans, so there is no barrier between the two stages. With many
   // parts the other threads would wait long for that one, so then they all share it, a column each.
   void EvaluatePairs(const std::vector<Pair>& pairs) {
-    constexpr int kMostPartsForOne = 4;
     int64_t cost = 0;
     for (const Pair& pair : pairs) cost += CountingCost(pair.counted, columns_.size()) + scan_cost_;
     std::vector<Job> jobs = JobsFor(pairs, cost);
@@ -248,7 +248,7 @@ class DenseSearch {
       for (int i = job.begin; i < job.end && job.n_parts >= least_parts; ++i) columns.emplace_back(&job, i);
     }
     std::vector<std::array<Split<S>, 2>> found(columns.size());
-    tree_.team.For(columns.size(), columns.size() * 4 * kBins * S, [&](int64_t t) {
+    tree_.team.For(columns.size(), columns.size() * kMostPartsForOne * kBins * S, [&](int64_t t) {
       found[t] = Finish(*columns[t].first, columns[t].second, columns[t].second + 1);
     });
     for (size_t t = 0; t < columns.size(); ++t) Offer(columns[t].first->pair, found[t]);

@@ -84,7 +84,7 @@ struct alignas(64) Cumulative {
   }
 
   // Takes the bins that are counted in `cells`, and may overwrite those. With `adds`, the sums so far are kept.
-  void Take(typename Cells<S>::Cell* __restrict cells, int64_t n_bins, bool adds) __restrict {
+  void Take(typename Cells<S>::Cell* __restrict cells, int64_t n_bins, bool adds) {
 #if defined(__x86_64__)
     if constexpr (S == 1) {
       if (HasVectors()) return adds ? TakeByEights<true>(cells, n_bins) : TakeByEights<false>(cells, n_bins);

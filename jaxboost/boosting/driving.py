@@ -37,9 +37,8 @@ def inlining_pays(problem: Problem, n_rounds: int, *, may_be_edited: bool) -> bo
     if n_scores >= _MANY_SCORES:
         return True
     rounds_saved = n_rounds * (1 + n_scores / _SCORES_IN_A_ROUND) * (1 if may_be_edited else _FITS_UNEDITED)
-    return (
-        rounds_saved >= _MANY_ROUNDS and sum(1 for _ in equations(problem.objective.slopes.code.jaxpr)) <= _LONG_TRACE
-    )
+    is_short = sum(1 for _ in equations(problem.objective.slopes.code.jaxpr)) <= _LONG_TRACE
+    return is_short and rounds_saved >= _MANY_ROUNDS
 
 
 def settled(problem: Problem, results: T) -> T:

@@ -93,7 +93,7 @@ def _site(problem: Problem, carry: Carry) -> tuple[Objective, Site]:
     whole = objective = carry.applied_to(problem.objective, carry.parameters).seeded(seed ^ _KEYS)
     if problem.loss_changes:
         whole = objective = problem.hooks.adapted(problem.on_part(whole, TRAIN), here.scores, carry.round, plan.seed)
-        if objective.kind is BATCH and plan.samples_rows:
+        if objective.kind is BATCH:
             objective = objective.weighted(_drawn_weight(objective.weight, roles))
         if problem.reads_afresh:
             here = objective.read(here.scores)

@@ -71,9 +71,9 @@ def computed_once(values: Array) -> Array:
 
 def sum_over_outputs(term: Callable[[int | slice], Array], n_outputs: int) -> Array:
     """The sum of each output's `term`, in a form that stores none of them if they are few."""
-    return (
-        functools.reduce(operator.add, map(term, range(n_outputs))) if n_outputs <= _SHORT else term(slice(None)).sum(0)
-    )
+    if n_outputs > _SHORT:
+        return term(slice(None)).sum(0)
+    return functools.reduce(operator.add, map(term, range(n_outputs)))
 
 
 def _hides_a_reduction(equation: JaxprEqn) -> bool:

@@ -1,6 +1,6 @@
 """Sorts and running totals of a vector, which XLA takes about ten times as long over on a CPU as native code does.
 
-A loss has no `Kernels`, so these choose by the platform that they are compiled for.
+A loss has no `Kernels`, so these choose by JAX's default platform, and by the one that they are compiled for.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 def _either(native: Callable[[Array], T], twin: Callable[[Array], T], values: Array, *dtypes: type) -> T:
     """`native(values)` on a CPU if they have one of these `dtypes`, and else `twin(values)`."""
-    if values.dtype not in dtypes or library() is None or not register():
+    has_native = jax.default_backend() == "cpu" and library() is not None  # beside a GPU, JAX may have no CPU backend
+    if values.dtype not in dtypes or not has_native or not register():
         return twin(values)
     return jax.lax.platform_dependent(values, cpu=native, default=twin)
 

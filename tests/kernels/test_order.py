@@ -38,3 +38,9 @@ def test_running_totals():
 def test_running_sums_have_a_gradient():
     slopes = jax.grad(lambda values: order.running_sums(values).sum())(np.ones(4, np.float32))
     assert slopes.tolist() == [4, 3, 2, 1]
+
+
+def test_beside_a_gpu_no_cpu_backend_is_needed(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(order, "register", lambda: pytest.fail("this would start the CPU backend"))
+    assert order.sorted_order(np.int32([3, 1, 2]))[0].tolist() == [1, 2, 0]
