@@ -11,7 +11,8 @@ from jaxboost.kernels import Kernels
 from jaxboost.metrics.scorers import Scene
 from jaxboost.objective.kinds import BATCH, Kind, Targets
 from jaxboost.objective.seam import Objective, Reading
-from jaxboost.objective.solvers.landing import Landing, finite_or_zero, sum_by_part
+from jaxboost.objective.search import finite_or_zero
+from jaxboost.objective.solvers.landing import Landing, sum_by_part
 
 
 @piece

@@ -22,9 +22,9 @@ class Classes:
             classes = cls(np.arange(values.shape[1]), multilabel=True)
             return classes, classes.encode(values)
         _require_one_each(values, weight)
-        counted = values if weight is None else values[weight > 0]
+        counted = slice(None) if weight is None else weight > 0
         try:
-            labels = np.unique(counted)
+            labels = np.unique(values[counted])
         except TypeError:
             _refuse_missing(values, weight)
             raise ValueError("Unknown label type: y mixes text with other values. Give all labels one type.") from None
@@ -39,7 +39,7 @@ class Classes:
         if keep_declared_order and len(labels) > 2 and (declared := _declared_order(y)):
             labels = labels[np.argsort([declared.index(label) for label in labels.tolist()])]
         classes = cls(labels)
-        return classes, classes._codes(values, slice(None) if weight is None else weight > 0)
+        return classes, classes._codes(values, counted)
 
     @property
     def look_like_other_codes(self) -> bool:

@@ -71,9 +71,8 @@ def _in_one_loop(arrays: list[Array]) -> list[Array]:
 
     XLA's CPU compiler (0.10 to 0.12) makes a loop for each result and stores what they share, except in a reduction.
     """
-    shape = max(
-        (values.shape for values in arrays), key=len
-    )  # flattened, a broadcast would need a division for each index
+    # They are not flattened, since a broadcast would then need a division for each index.
+    shape = max((values.shape for values in arrays), key=len)
     zeros, padding = [values.dtype.type(-0.0) for values in arrays], [(0, 0, 0)] * len(shape) + [(1, 0, 0)]
     pairs = [jax.lax.pad(values.reshape(*shape, 1), zero, padding) for values, zero in zip(arrays, zeros, strict=True)]
     sums = jax.lax.reduce(pairs, zeros, lambda first, second: list(map(jnp.add, first, second)), [len(shape)])

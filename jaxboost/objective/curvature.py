@@ -15,7 +15,7 @@ from jaxboost.kernels import Kernels
 from jaxboost.kernels.hashing import hash_bits
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS, along, moves
 from jaxboost.objective.seam import Objective, Reading
-from jaxboost.objective.search import power_of_two, ratio
+from jaxboost.objective.search import finite_or_zero, power_of_two, ratio
 
 IGNORED, GUARDED, COUNTED = range(3)  # a row's role in a round; a guarded row is not sampled, but must stay finite
 FEW_OUTPUTS = 8  # up to here, a round measures the whole Hessian, at a pass for each output
@@ -200,7 +200,7 @@ def _summarised(
     whole: bool,
 ) -> Curvature:
     def counted(values: Array) -> Array:
-        return _counted(jnp.where(jnp.isfinite(values), values, 0), roles, weight)
+        return _counted(finite_or_zero(values), roles, weight)
 
     gradient, unit = _counted(along(nudges.directions, gradient), roles, weight), counted(weight[None])
     secants = counted(jnp.concatenate([probe.diagonal for probe in probes]))

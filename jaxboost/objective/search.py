@@ -159,3 +159,8 @@ def ratio(top: Small, bottom: Small) -> Small:
     """`top / bottom`, or 0 where `bottom` is not positive."""
     is_positive = bottom > 0
     return xp.where(is_positive, top / xp.where(is_positive, bottom, 1), 0)
+
+
+def finite_or_zero(values: Small) -> Small:
+    """`values`, with 0 for each that is infinite or NaN."""
+    return xp.where(xp.isfinite(values), values, 0)

@@ -150,9 +150,8 @@ def _refit(problem: Problem, carry: Carry, ensemble: _Ensemble) -> tuple[Array, 
         (values, shift), pull_back = jax.vjp(changes, point)
         there = objective.read(here.scores + summed(values) + shift[:, None])
         gradient = there.gradient / scale
-        return kernels.row_sums(there.values - here.values) / scale, pull_back(
-            (by_leaf(gradient), kernels.row_sums(gradient))
-        )[0]
+        (by_point,) = pull_back((by_leaf(gradient), kernels.row_sums(gradient)))
+        return kernels.row_sums(there.values - here.values) / scale, by_point
 
     origin = jnp.zeros((n_rounds + 1, *ensemble.values.shape[1:]), here.scores.dtype)
     values, shift = changes(minimise(rise, origin, ensemble.optimizer, ensemble.steps))

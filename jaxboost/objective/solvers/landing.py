@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,7 +10,7 @@ from jaxboost.compiler.implicit import saved, with_derivative_of
 from jaxboost.compiler.programs import Small, fetched, held_fixed, on_host, piece, when, while_loop, xp
 from jaxboost.kernels import Kernels
 from jaxboost.objective.seam import Reading, rises
-from jaxboost.objective.search import RETREAT
+from jaxboost.objective.search import RETREAT, finite_or_zero
 from jaxboost.objective.solvers.leaves import Leaves, counted
 
 _RETREATS = 3  # after these, a step that still fails is not taken
@@ -34,10 +33,6 @@ class Landing(NamedTuple):
     leaf_rises: Small  # (1, L) in the first tree's leaves
     totals: Small  # (parts,) the sums of the rows' values
     changes: Small  # (parts,) the sums of their finite changes
-
-
-def finite_or_zero(changes: Array) -> Array:
-    return jnp.where(jnp.isfinite(changes), changes, 0)
 
 
 def sum_by_part(kernels: Kernels, values: Array, finite_changes: Array, part: Array, n_parts: int) -> list[Array]:

@@ -10,7 +10,7 @@ from jaxboost.objective.hooks import Hooks
 from jaxboost.objective.learned import as_vector, improvement, with_vector
 from jaxboost.objective.newton import newton_direction
 from jaxboost.objective.seam import Parameters, Reading, rises
-from jaxboost.objective.search import close_search, finest_tolerance
+from jaxboost.objective.search import close_search, finest_tolerance, finite_or_zero
 from jaxboost.objective.start.centring import centring
 from jaxboost.objective.start.landscape import Landscape
 from jaxboost.objective.start.survey import Survey, carried_over, survey
@@ -54,7 +54,7 @@ def _newton_step(found: Survey, still: Small) -> Small:
     hessian = xp.where(still[:, None] | still[None], 0, found.hessian)
     diagonal = xp.maximum(abs(xp.diagonal(hessian)), least_curvature)
     hessian = xp.where(np.eye(len(slope), dtype=bool), diagonal[None], hessian)
-    return xp.where(still, 0, newton_direction(xp.where(xp.isfinite(slope), slope, 0), hessian, _LEAST_EIGENVALUE))
+    return xp.where(still, 0, newton_direction(finite_or_zero(slope), hessian, _LEAST_EIGENVALUE))
 
 
 def _searched(land: Landscape, here: Reading, constant: Small, direction: Small, length: Small) -> Small:
