@@ -71,7 +71,7 @@ void BinEntries(const char* values, int64_t count, const int32_t* columns, const
     std::memcpy(&value, values + i * sizeof value, sizeof value);
     const double *first = edges + starts[columns[i]], *at = first;
     for (int64_t left = starts[columns[i] + 1] - starts[columns[i]]; left > 0; left /= 2) {
-      at += (left - left / 2) * (value > at[left / 2]);
+      at += (left - left / 2) & -int64_t{value > at[left / 2]};
     }
     out[i] = (at - first + (value == value)) ^ usual[columns[i]];
   }

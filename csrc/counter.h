@@ -11,7 +11,7 @@
 
 namespace jaxboost {
 
-constexpr int kAhead = 24;  // rows
+constexpr int kAhead = 32;  // the most rows that are fetched before their turn
 constexpr int kStrip = 32;  // columns that are counted in one pass over the rows
 
 // Merges the bins between the cuts that a node will try, which leaves fewer to clear, sum and scan. Bin 0 stays apart.
@@ -24,17 +24,6 @@ struct Merging {
 
   uint32_t operator()(uint32_t bin) const { return (bin + lift) >> shift & -uint32_t{bin != 0}; }
   int LastBinOf(int merged) const { return merged ? ((merged + 1) << shift) - 1 - lift : 0; }
-};
-
-// Memory that will be counted next, asked for in order while other rows are counted: a step of each for a row.
-struct Lookahead {
-  const char *bins, *cells;
-  int64_t bins_step, cells_step;
-
-  void Advance() {
-    Prefetch(bins), Prefetch(bins + bins_step / 2), Prefetch(cells);
-    bins += bins_step, cells += cells_step;
-  }
 };
 
 // Counts rows into the running sums of up to kStrip columns.
@@ -51,25 +40,32 @@ class Counter {
     Clear();
   }
 
-  // `rows` is read up to kAhead places past its end, though only to prefetch.
-  void Add(const uint8_t* bins, int64_t n_columns, const Cell* cells, const uint16_t* rows, int64_t n_rows,
-           Lookahead* lookahead = nullptr) {
-    const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
-    for (int64_t i = 0; i < std::min<int64_t>(kAhead, n_rows); ++i) {  // no row before these has asked for them
-      Prefetch(bins + rows[i] * n_columns + columns_[0]);
-      Prefetch(bins + rows[i] * n_columns + columns_[width_ - 1]);
-      Prefetch(cells + rows[i]);
+  // Some rows of a block. `rows` is read up to kAhead places past its end, though only to prefetch.
+  struct Batch {
+    const uint8_t* bins;
+    int64_t n_columns;
+    const Cell* cells;
+    const uint16_t* rows;
+    int64_t n_rows;
+  };
+
+  // Asks for a batch's first rows, for which `Add` would have to wait.
+  void Expect(const Batch& batch) const {
+    for (int64_t i = 0; i < std::min(RowsAhead(), batch.n_rows); ++i) {
+      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + columns_[0]);
+      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + columns_[width_ - 1]);
+      Prefetch(batch.cells + batch.rows[i]);
     }
-    while (n_rows > 0) {
-      const Batch batch = {bins, n_columns, cells, rows, n_rows, lookahead};
-      const int64_t done = mergings_             ? AddSomeMerged(batch)
-                           : !dense              ? AddSome<kApart, kStrip>(batch)
-                           : S == 1 && lookahead ? AddSome<S == 1 ? kStreamed : kNeighbours, kStrip>(batch)
-                                                 : AddSome<kNeighbours, kStrip>(batch);
-      if (done == n_rows) return;
+  }
+
+  void Add(Batch batch) {
+    const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
+    while (batch.n_rows > 0) {
+      const int64_t done = mergings_ ? AddSomeMerged(batch) : dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
+      if (done == batch.n_rows) return;
       Flush();
       Clear();
-      rows += done, n_rows -= done;
+      batch.rows += done, batch.n_rows -= done;
     }
   }
 
@@ -80,60 +76,52 @@ class Counter {
   }
 
  private:
+  // Enough to cover a wait for memory. A row that is fetched sooner leaves the fastest cache again before its turn.
+  int64_t RowsAhead() const {
+    constexpr int kCellsAhead = 384, kLeastAhead = 12;
+    return std::clamp<int>(kCellsAhead / width_, kLeastAhead, kAhead);
+  }
+
   void Clear() {
     for (int j = 0; j < width_; ++j) std::memset(cells_ + j * kStride, 0, n_bins_[j] * sizeof(Cell));
     load_ = Cells<S>::kEmptyLoad;
   }
 
-  struct Batch {
-    const uint8_t* bins;
-    int64_t n_columns;
-    const Cell* cells;
-    const uint16_t* rows;
-    int64_t n_rows;
-    Lookahead* lookahead;
-  };
-
-  enum Layout { kApart, kNeighbours, kStreamed };  // of the columns; the last are neighbours, with a `lookahead`
-
   // Calls add(a row's bins from the first column, its cell) for as long as no cell can overflow. Returns how often.
-  template <Layout Columns, class Add>
+  template <bool Dense, class Add>
   int64_t EachRow(const Batch& batch, const Add& add) {
     const int64_t n_columns = batch.n_columns, last = columns_[width_ - 1] - columns_[0];
     const uint8_t* const bins = batch.bins + columns_[0];
     const Cell* const cells = batch.cells;
+    const int64_t rows_ahead = RowsAhead();
     uint64_t load = load_;
-    Lookahead lookahead = Columns == kStreamed ? *batch.lookahead : Lookahead{};
     const uint16_t* at = batch.rows;
     for (const uint16_t* end = at + batch.n_rows; at < end; ++at) {
-      if (Columns == kStreamed) lookahead.Advance();
-      const int64_t ahead = at[Columns == kStreamed ? kAhead / 3 : kAhead];
+      const int64_t ahead = at[rows_ahead];
       Prefetch(bins + ahead * n_columns);
       Prefetch(bins + ahead * n_columns + last);
-      for (int64_t line = 64; Columns == kApart && line < last; line += 64) Prefetch(bins + ahead * n_columns + line);
+      for (int64_t line = 64; !Dense && line < last; line += 64) Prefetch(bins + ahead * n_columns + line);
       Prefetch(cells + ahead);
       const Cell cell = cells[*at];
       if (__builtin_expect(Cells<S>::Overflows(load, cell), 0)) break;
       add(bins + *at * n_columns, cell);
     }
-    if (Columns == kStreamed) *batch.lookahead = lookahead;
     load_ = load;
     return at - batch.rows;
   }
 
   // This loop is most of a fit and is bound by its instruction count, so it is compiled for each multiple of 4 columns.
-  template <Layout Columns, int64_t Whole>
+  template <bool Dense, int64_t Whole>
   int64_t AddSome(const Batch& batch) {
-    constexpr bool Dense = Columns != kApart;
     if constexpr (Whole > 0) {
-      if (width_ < Whole) return AddSome<Columns, Whole - 4>(batch);
+      if (width_ < Whole) return AddSome<Dense, Whole - 4>(batch);
     }
     return Vectorized([&]() -> int64_t {
       const int64_t rest = width_ - Whole;
       int64_t place[kStrip];
       for (int j = 0; j < width_ && !Dense; ++j) place[j] = columns_[j] - columns_[0];
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
-      return EachRow<Columns>(batch, [&](const uint8_t* row, const Cell& cell) {
+      return EachRow<Dense>(batch, [&](const uint8_t* row, const Cell& cell) {
 #pragma GCC unroll 8
         for (int64_t j = 0; j < Whole; j += 4) {
           uint32_t four = 0;
@@ -154,7 +142,7 @@ class Counter {
       int32_t places[kStrip];
       for (int j = 0; j < width; ++j) mergings[j] = mergings_[j], places[j] = columns_[j] - columns_[0];
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
-      return EachRow<kApart>(batch, [&](const uint8_t* row, const Cell& cell) {
+      return EachRow<false>(batch, [&](const uint8_t* row, const Cell& cell) {
 #pragma GCC unroll 4
         for (int64_t j = 0; j < width; ++j) sums[j][mergings[j](row[places[j]])] += cell;
       });

@@ -3,11 +3,11 @@
 
 #include <array>
 #include <atomic>
+#include <deque>
 #include <numeric>
 #include <vector>
 
 #include "sapling.h"
-#include "sweep.h"
 
 namespace jaxboost {
 
@@ -31,6 +31,11 @@ class DenseSearch {
     ChooseTable();
   }
 
+  // If not, both leaves are counted.
+  bool Subtracts(const Pair& pair) const {
+    return RowCount(pair.counted) + (pair.derived < 0 ? 0 : RowCount(pair.derived)) >= least_rows_subtracted_;
+  }
+
   // Offers each pair's leaves their best splits.
   void Evaluate(const std::vector<Pair>& pairs) {
     if (columns_.empty()) return;
@@ -38,8 +43,7 @@ class DenseSearch {
     std::vector<Pair> subtracted;
     std::vector<int> alone;
     for (const Pair& pair : pairs) {
-      const int64_t n_rows = RowCount(pair.counted) + (pair.derived < 0 ? 0 : RowCount(pair.derived));
-      if (n_rows >= least_rows_subtracted_) {
+      if (Subtracts(pair)) {
         subtracted.push_back(pair);
         continue;
       }
@@ -173,23 +177,34 @@ class DenseSearch {
   }
 
   bool IsWorthSweeping(const std::vector<Pair>& pairs) const {
+    constexpr int64_t kBytesInCache = 12 << 20, kRowsForOneCounted = 5, kLeastRowsInAPart = 2048, kMostJobs = 16;
+    const int64_t n_rows = tree_.problem.n_rows, n_threads = tree_.team.size();
+    const int64_t n_jobs = pairs.size() * CeilDiv(columns_.size(), kStrip);
     int64_t n_counted = 0;
     for (const Pair& pair : pairs) n_counted += RowCount(pair.counted);
-    return Sweep<S>::Pays(tree_.problem.n_rows, row_width_, pairs.size(), n_counted, tree_.team.size()) &&
-           int64_t(pairs.size()) * CeilDiv(columns_.size(), kStrip) * (tree_.team.size() - 1) <= tree_.problem.spare_parts;
+    const bool misses_cache = n_rows * (row_width_ + int64_t{sizeof *tree_.root.cells}) > kBytesInCache;
+    const bool shares_lines = n_jobs > 1 && n_counted * kRowsForOneCounted >= n_rows;
+    const bool has_room = n_jobs <= kMostJobs && n_jobs * (n_threads - 1) <= tree_.problem.SpareParts();
+    const bool is_shared_out = tree_.partition.n_blocks() >= 4 * n_threads && n_counted >= kLeastRowsInAPart * n_jobs * n_threads;
+    return misses_cache && shares_lines && has_room && is_shared_out;
   }
 
+  // Each job's rows lie on most of the table's cache lines. One after another, each would wait for all of those to come
+  // from memory, so here they take turns on a block.
   void SweepPairs(const std::vector<Pair>& pairs) {
     const int n_threads = tree_.team.size();
     std::vector<Job> jobs = JobsOnStrips(pairs, 1);
     for (size_t j = 0; j < jobs.size(); ++j) jobs[j].n_parts = n_threads, jobs[j].first_part = j * (n_threads - 1);
-    Sweep<S> sweep(tree_.partition, bins_, row_width_, tree_.root.cells);
+    std::atomic<int64_t> unclaimed{0};
     tree_.team.For(n_threads, tree_.problem.n_rows, [&](int64_t part) {
-      std::vector<typename Sweep<S>::Target> targets;
+      std::deque<Counter<S>> counters;
       for (const Job& job : jobs) {
-        targets.push_back({job.pair.counted, &places_[job.begin], &widths_[job.begin], job.end - job.begin, SumsOf(job, part)});
+        counters.emplace_back(&places_[job.begin], &widths_[job.begin], nullptr, job.end - job.begin, SumsOf(job, part));
       }
-      sweep.Work(targets);
+      for (int64_t block; (block = unclaimed++) < tree_.partition.n_blocks();) {
+        for (size_t j = 0; j < jobs.size(); ++j) counters[j].Add(RowsOf(jobs[j].pair.counted, block));
+      }
+      for (Counter<S>& counter : counters) counter.Flush();
     });
     FinishByColumn(jobs, 1);
   }
@@ -205,7 +220,7 @@ class DenseSearch {
     for (Job& job : jobs) {
       const int64_t counting = CountingCost(job.pair.counted, job.end - job.begin);
       job.n_parts = std::min({CeilDiv(counting, share), counting * n_strips / (4 * scan_cost_), tree_.partition.n_blocks(),
-                              int64_t{tree_.problem.spare_parts - used_parts + 1}});
+                              int64_t{tree_.problem.SpareParts() - used_parts + 1}});
       job.unfinished = job.n_parts = std::max(job.n_parts, 1);
       job.first_part = used_parts;
       used_parts += job.n_parts - 1;
@@ -237,7 +252,7 @@ class DenseSearch {
             (part + 1) * n_blocks / job.n_parts, SumsOf(job, part));
       if (job.n_parts <= kMostPartsForOne && --job.unfinished == 0) job.best = Finish(job, job.begin, job.end);
     });
-    for (const Job& job : jobs) Offer(job.pair, job.best);
+    for (const Job& job : jobs) tree_.Offer(job.pair, job.best);
     FinishByColumn(jobs, kMostPartsForOne + 1);
   }
 
@@ -251,7 +266,7 @@ class DenseSearch {
     tree_.team.For(columns.size(), columns.size() * kMostPartsForOne * kBins * S, [&](int64_t t) {
       found[t] = Finish(*columns[t].first, columns[t].second, columns[t].second + 1);
     });
-    for (size_t t = 0; t < columns.size(); ++t) Offer(columns[t].first->pair, found[t]);
+    for (size_t t = 0; t < columns.size(); ++t) tree_.Offer(columns[t].first->pair, found[t]);
   }
 
   Cumulative* SumsOf(const Job& job, int part) const {
@@ -271,11 +286,6 @@ class DenseSearch {
       for (int side = 0; side < 1 + (pair.derived >= 0); ++side) best[side] = Search(side ? pair.derived : pair.counted, begin, end);
       return best;
     });
-  }
-
-  void Offer(const Pair& pair, const std::array<Split<S>, 2>& best) {
-    tree_.leaves[pair.counted].Offer(best[0]);
-    if (pair.derived >= 0) tree_.leaves[pair.derived].Offer(best[1]);
   }
 
   void ChooseTable() {
@@ -301,14 +311,20 @@ class DenseSearch {
   // The running sums of one leaf's rows in some blocks, on the `size` columns at `places`.
   void Count(int leaf, const int32_t* places, const int32_t* widths, const Merging* mergings, int size,
              int64_t first_block, int64_t end_block, Cumulative* out) {
-    Partition& partition = tree_.partition;
     Counter<S> counter(places, widths, mergings, size, out);
+    counter.Expect(RowsOf(leaf, first_block));
     for (int64_t block = first_block; block < end_block; ++block) {
-      const Partition::Run run = partition.run(leaf, block, Partition::kCounted);
-      const int64_t first = partition.first_row(block);
-      counter.Add(bins_ + first * row_width_, row_width_, tree_.root.cells + first, partition.rows(block, run), run.size);
+      if (block + 2 < end_block) Prefetch(RowsOf(leaf, block + 2).rows);
+      if (block + 1 < end_block) counter.Expect(RowsOf(leaf, block + 1));
+      counter.Add(RowsOf(leaf, block));
     }
     counter.Flush();
+  }
+
+  typename Counter<S>::Batch RowsOf(int leaf, int64_t block) const {
+    const Partition::Run run = tree_.partition.run(leaf, block, Partition::kCounted);
+    const int64_t first = tree_.partition.first_row(block);
+    return {bins_ + first * row_width_, row_width_, tree_.root.cells + first, tree_.partition.rows(block, run), run.size};
   }
 
   Split<S> Search(int index, int begin, int end) const {
@@ -324,7 +340,7 @@ class DenseSearch {
   Sapling<S>& tree_;
   std::vector<int32_t> columns_, places_, widths_;  // places: in `bins_`
   const uint8_t* bins_;                             // the row-major table that histograms are counted from
-  int64_t row_width_, scan_cost_, least_rows_subtracted_, most_rows_merged_;
+  int64_t row_width_, scan_cost_, least_rows_subtracted_ = 0, most_rows_merged_;
 };
 
 }  // namespace jaxboost

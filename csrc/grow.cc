@@ -122,7 +122,7 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
                                           : n_columns < 1 << 24 && holds(place, n_columns) && holds(usual, n_columns) &&
                                                 holds(row_starts, n + 1) && holds(column_starts, n_columns + 1) &&
                                                 holds(entry_rows, n_entries) && holds(entry_bins, n_entries) &&
-                                                (holds(coded, 0) || holds(codes, n_entries));
+                                                (holds(coded, 0) || (holds(codes, n_entries) && coded.element_count() <= 1 << 16));
     const bool outputs_agree = holds(*children, n_trees * n_splits * 2) && holds(*column, n_trees * n_splits) &&
                                holds(*left_bins, n_trees * n_splits * kBins / 8) && holds(*gain, n_trees * n_splits) &&
                                holds(*count, n_trees * n_leaves) && holds(*leaf, n_trees * n);
@@ -135,13 +135,13 @@ ffi::Error Grow(ffi::ThreadPool pool, ffi::BufferR2<ffi::U8> bins, ffi::BufferR2
     const int most_leaves = std::min({n_leaves, n, int64_t{1} << std::min(max_depth, 16)});
     const int max_leaves = settings.Limit("max_leaves", most_leaves);
     const bool best_first = settings["max_leaves"] >= 1;
-    const int spare_parts = 8 * std::max<int64_t>(pool.num_threads(), 1);
+    const int n_threads = std::max<int64_t>(pool.num_threads(), 1);
     const Entries entries = {n_entries, is_sparse ? place.typed_data() : nullptr, usual.typed_data(),
                              row_starts.typed_data(), by_row.typed_data(), column_starts.typed_data(),
                              entry_rows.typed_data(), entry_bins.typed_data(), codes.typed_data(),
                              coded.typed_data(), static_cast<int64_t>(coded.element_count())};
     const Problem problem = {n, n_columns, n_dense, n_groups, static_cast<int>(n_leaves), max_leaves, max_depth,
-                             spare_parts, best_first, Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
+                             n_threads, best_first, Bytes(bins), Bytes(columns), Bytes(active), Bytes(categorical), Bytes(groups),
                              n_bins.typed_data(), entries, settings};
     auto input_of = [&](int64_t t) -> TreeInput {
       return {gradient.typed_data() + t * n_gradients * n, curvature.typed_data() + t * n, static_cast<int>(n_gradients),

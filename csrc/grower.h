@@ -1,8 +1,10 @@
 // Grows one tree from gradients. Twin: jaxboost/trees/grow.py.
 #pragma once
 
+#include <optional>
 #include <utility>
 
+#include "coded.h"
 #include "dense.h"
 #include "sapling.h"
 #include "sparse.h"
@@ -19,7 +21,11 @@ class Grower : Sapling<S> {
  public:
   Grower(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in, const Root<S>& root,
          const TreeOutput& out)
-      : Base(problem, space, team, in, root), out_(out), dense_(*this), sparse_(*this) {}
+      : Base(problem, space, team, in, root), out_(out), dense_(*this) {
+    Base& tree = *this;
+    if (problem.SearchesByCode()) coded_.emplace(tree);
+    else if (problem.entries.place) sparse_.emplace(tree);
+  }
 
   void Grow() {
     const int n_splits = problem.n_leaves - 1;
@@ -40,8 +46,9 @@ class Grower : Sapling<S> {
  private:
   void PlantRoot() {
     const Quantized<S>& rows = this->root.rows;
+    const bool is_read = !this->root.sums || problem.entries.place;
     partition.Reserve(1);
-    team.For(partition.n_blocks(), problem.n_rows / 2, [&](int64_t block) { partition.Reset(block, problem.active); });
+    team.For(partition.n_blocks(), problem.n_rows / 2, [&](int64_t block) { partition.Reset(block, problem.active, is_read); });
     Leaf& root = leaves.emplace_back();
     root.total = rows.total;
     root.seed = Hash(~in.seed, 1);
@@ -71,7 +78,7 @@ class Grower : Sapling<S> {
 
   void Release(Leaf& leaf) {
     if (leaf.histogram < 0) return;
-    sparse_.Release(leaf.histogram);
+    if (sparse_) sparse_->Release(leaf.histogram);
     free_histograms_.push_back(std::exchange(leaf.histogram, -1));
   }
 
@@ -141,7 +148,8 @@ class Grower : Sapling<S> {
     team.For(partition.n_blocks(), moved, [&](int64_t block) {
       for (const Pair& pair : pairs) {
         const auto [left, right] = std::minmax(pair.counted, pair.derived);
-        partition.Split(block, left, right, routers_[right - 1]);
+        auto child = [&](int leaf) { return Partition::Child{leaf, leaf == pair.counted || !dense_.Subtracts(pair)}; };
+        partition.Split(block, child(left), child(right), routers_[right - 1]);
       }
     });
     return pairs;
@@ -156,7 +164,8 @@ class Grower : Sapling<S> {
       if (leaves[leaf_at(i)].can_split) sampler.Sample(leaves[leaf_at(i)]);
     });
     dense_.Evaluate(pairs);
-    sparse_.Evaluate(pairs);
+    if (coded_) coded_->Evaluate(pairs);
+    if (sparse_) sparse_->Evaluate(pairs);
     for (int64_t i = 0; i < n_leaves; ++i) {
       if (leaves[leaf_at(i)].best.column < 0) Release(leaves[leaf_at(i)]);
     }
@@ -175,7 +184,8 @@ class Grower : Sapling<S> {
 
   const TreeOutput out_;
   DenseSearch<S> dense_;
-  SparseSearch<S> sparse_;
+  std::optional<CodedSearch<S>> coded_;
+  std::optional<SparseSearch<S>> sparse_;
   double gain_unit_;
   std::vector<Router> routers_;  // one for each split
   std::vector<int> free_histograms_;

@@ -36,12 +36,21 @@ struct Problem {
   int64_t n_rows, n_columns, n_dense, n_groups;
   int n_leaves;  // that the outputs have room for
   int max_leaves, max_depth;
-  int spare_parts;  // histograms of a strip, for threads that share the counting of a leaf
+  int n_threads;
   bool best_first;
   const uint8_t *bins, *columns, *active, *categorical, *groups;  // `columns` and `categorical` may be null
   const int32_t* n_bins;
   Entries entries;
   const Settings& settings;
+
+  // Histograms of a strip, for threads that share the counting of a leaf.
+  int SpareParts() const { return 8 * n_threads; }
+
+  // Whether every leaf can have a sum for each distinct entry, with time and memory still in proportion to the entries.
+  bool SearchesByCode() const {
+    constexpr int64_t kCodesForAnEntry = 4;
+    return entries.n_coded > 0 && entries.n_coded * max_leaves <= kCodesForAnEntry * entries.count;
+  }
 
   // Where a column is in `bins`, or a negative number if it is sparse.
   int64_t Place(int64_t column) const { return entries.place ? std::min<int64_t>(entries.place[column], n_dense - 1) : column; }

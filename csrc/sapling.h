@@ -1,6 +1,7 @@
 // A tree while it grows: what the grower shares with the searches of dense and of sparse columns.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "compact.h"
@@ -19,8 +20,10 @@ struct Workspace {
     Take(cells, problem.n_rows);
     Take(rows, problem.n_rows + kAhead);
     Take(spare, problem.n_rows);
-    Take(parts, problem.spare_parts * kStrip);
+    Take(bits, Partition::WordsOfBits(problem.n_rows));
+    Take(parts, problem.SpareParts() * kStrip);
     Take(histograms, problem.max_leaves * problem.n_dense);
+    Take(sides, problem.SearchesByCode() ? (problem.max_leaves + problem.n_threads) * (S + 2) * (2 * problem.entries.n_coded + 16) : 0);
     Take(compact, problem.columns ? problem.n_rows * MostCompactColumns(problem.n_dense) : 0);
   }
 
@@ -35,7 +38,9 @@ struct Workspace {
   uintptr_t end;
   typename Cells<S>::Cell* cells;  // for a tree whose root was not counted ahead
   uint16_t *rows, *spare;
+  uint64_t* bits;
   Cumulative<S> *parts, *histograms;
+  int32_t* sides;
   uint8_t* compact;
 };
 
@@ -43,9 +48,15 @@ template <int S>
 struct Sapling {
   Sapling(const Problem& problem, const Workspace<S>& space, Team& team, const TreeInput& in, const Root<S>& root)
       : problem(problem), space(space), team(team), in(in), root(root), sampler(problem, Hash(~in.seed, 0)),
-        partition(problem.n_rows, team.size(), space.rows, space.spare) {}
+        partition(problem.n_rows, team.size(), space.rows, space.spare, space.bits) {}
 
   SplitFinder<S> Finder(const Leaf<S>& leaf) const { return SplitFinder<S>(rules, leaf.total, leaf.lower, leaf.upper); }
+
+  // The best splits that were found for a pair's counted and derived leaves.
+  void Offer(const Pair& pair, const std::array<Split<S>, 2>& best) {
+    leaves[pair.counted].Offer(best[0]);
+    if (pair.derived >= 0) leaves[pair.derived].Offer(best[1]);
+  }
 
   void Try(SplitFinder<S>& finder, const Leaf<S>& leaf, int column, const Cumulative<S>& sums) const {
     if (problem.IsCategorical(column)) finder.TryCategorical(column, sums, problem.Width(column));

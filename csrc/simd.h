@@ -64,6 +64,9 @@ JB_VECTORS inline ByteVector Select(ByteVector mask, ByteVector chosen, ByteVect
   return ByteVector(_mm256_blendv_epi8(__m256i(other), __m256i(chosen), __m256i(mask)));
 }
 
+// A bit for each byte of a `mask`.
+JB_VECTORS inline uint32_t TopBits(ByteVector mask) { return _mm256_movemask_epi8(__m256i(mask)); }
+
 // The bytes of `values` at these `places`.
 JB_VECTORS inline EightRows Shuffle(EightRows values, EightRows places) {
   return EightRows(_mm_shuffle_epi8(__m128i(values), __m128i(places)));
@@ -91,6 +94,11 @@ class BinSet {
 
 inline ByteVector Select(ByteVector mask, ByteVector chosen, ByteVector other) {
   return ByteVector(vbslq_u8(uint8x16_t(mask), uint8x16_t(chosen), uint8x16_t(other)));
+}
+
+inline uint32_t TopBits(ByteVector mask) {
+  const uint8x16_t bits = vandq_u8(uint8x16_t(mask), vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201)));
+  return vaddv_u8(vget_low_u8(bits)) | vaddv_u8(vget_high_u8(bits)) << 8;
 }
 
 inline EightRows Shuffle(EightRows values, EightRows places) { return EightRows(vqtbl1q_u8(uint8x16_t(values), uint8x16_t(places))); }

@@ -1,13 +1,8 @@
 // The best splits on the columns that store only the rows outside their usual bin, in time that follows those entries.
 //
-// A leaf's histogram lists only its occupied bins, and the usual bin is the leaf's total less those. Every cut has a
-// side without the usual bin, so a column with too few entries to fill a leaf is dropped for good.
-//
-// Most columns are then ruled out by a bound. Let that side have gradient sum g and curvature sum a, ridge included,
-// out of G and W for both sides, and let m = G / W. The gain is |g - a m|² / a * W / (W - a), less the ridge's cost,
-// and no constraint can add to it. A column keeps its greatest |g - a m| / √a as its `reach`. While none of its entries
-// leave, that grows by at most √a times the move of m. Columns that could win are searched as dense ones are, so the
-// bound decides no split.
+// A leaf's histogram lists only its occupied bins, and a column with too few entries to fill a leaf is dropped for good.
+// Most others are ruled out by the bound in stored.h. A column keeps its greatest |g - a m| / √a as its `reach`. While
+// none of its entries leave, that grows by at most √a times the move of m.
 #pragma once
 
 #include <array>
@@ -23,17 +18,10 @@ template <int S>
 class SparseSearch {
   using Sums = jaxboost::Sums<S>;
   using Slot = typename Tally<S>::Slot;
+  using Bin = StoredBin<S>;
   using Mean = std::array<float, S>;
   static constexpr int H = Sums::kCurvature, N = Sums::kCount;
   static constexpr float kUnknown = std::numeric_limits<float>::infinity();
-  // Room for the rounding of float32, in the gain and in m.
-  static constexpr float kGainSlack = 1e-3f, kMeanSlack = 1e-5f;
-
-  struct Bin {
-    Bin() {}  // so that a vector's room is not cleared
-    Sums sums;
-    int32_t number;
-  };
 
   struct Column {
     uint32_t index, first, size;  // in the layout; and its run of the strip's bins
@@ -78,18 +66,14 @@ class SparseSearch {
  private:
   int n_strips() const { return bounds_.size() - 1; }
 
-  int64_t ExpectedEntries(const Pair& pair) const {
-    return std::max(tree_.leaves[pair.counted].n_rows(), 0) * tree_.problem.entries.count / tree_.problem.n_rows;
-  }
-
   std::vector<Job> Count(const std::vector<Pair>& pairs) {
     const int64_t n_blocks = tree_.partition.n_blocks(), n_threads = tree_.team.size();
     int64_t cost = 1;
-    for (const Pair& pair : pairs) cost += ExpectedEntries(pair);
+    for (const Pair& pair : pairs) cost += ExpectedEntries(tree_, pair.counted);
     std::vector<Job> jobs;
     std::vector<int> job_of;  // each tally
     for (const Pair& pair : pairs) {
-      const int64_t n_entries = ExpectedEntries(pair);
+      const int64_t n_entries = ExpectedEntries(tree_, pair.counted);
       const bool summed = Tally<S>::IsWorthSumming(n_entries, layout_.n_slots());
       const int64_t worthwhile = n_entries / (summed ? layout_.n_slots() / 4 + 1 : layout_.size());
       const int64_t n_parts = std::min({CeilDiv(n_entries * n_threads, cost), worthwhile, n_blocks});
@@ -125,11 +109,7 @@ class SparseSearch {
       found[t][0] = BestSplit(job.pair.counted, s);
       if (job.pair.derived >= 0) found[t][1] = BestSplit(job.pair.derived, s);
     });
-    for (size_t t = 0; t < found.size(); ++t) {
-      const Pair pair = jobs[t / n_strips()].pair;
-      tree_.leaves[pair.counted].Offer(found[t][0]);
-      if (pair.derived >= 0) tree_.leaves[pair.derived].Offer(found[t][1]);
-    }
+    for (size_t t = 0; t < found.size(); ++t) tree_.Offer(jobs[t / n_strips()].pair, found[t]);
   }
 
   Strip& StripOf(int leaf, int s) { return histograms_[tree_.leaves[leaf].histogram][s]; }
@@ -247,18 +227,14 @@ class SparseSearch {
     const Leaf<S>& leaf = tree_.leaves[index];
     Strip& strip = StripOf(index, s);
     if (!leaf.can_split || strip.columns.empty()) return {};
-    const float lambda = tree_.rules.lambda, weight = leaf.total.of[H] + 2 * lambda;
-    float squares = 0, move = 0;
-    for (int k = 0; k < S; ++k) {
-      const float mean = leaf.total.of[k] / weight, before = std::exchange(strip.mean[k], mean);
-      squares += mean * mean;
-      move += (mean - before) * (mean - before);
-    }
-    const float slack = kMeanSlack * std::sqrt(squares), drift = std::sqrt(move) + slack;
-    const float ridge_cost = tree_.rules.bounded ? 0 : squares * weight * (lambda / (weight - lambda));
+    const GainBound<S> bound(tree_.rules, leaf.total);
+    float move = 0;
+    for (int k = 0; k < S; ++k) move += NodeGain<S>::Square(bound.mean[k] - strip.mean[k]);
+    strip.mean = bound.mean;
+    const float lambda = tree_.rules.lambda, drift = std::sqrt(move) + bound.slack;
 
     SplitFinder<S> finder = tree_.Finder(leaf);
-    auto least_to_win = [&] { return (std::max(finder.best.gain, leaf.best.gain) + ridge_cost) * (1 - kGainSlack) / weight; };
+    auto least_to_win = [&] { return bound.LeastToBeat(std::max(finder.best.gain, leaf.best.gain)); };
     float least = least_to_win();
     for (Column& column : strip.columns) {
       const float root = std::sqrt(column.curvature + lambda), other_side = (leaf.total.of[H] - column.curvature) + lambda;
@@ -268,9 +244,9 @@ class SparseSearch {
       if (is_ruled_out() || !tree_.sampler.IsOpen(leaf, number)) continue;
       const Bin* const bins = strip.bins.data() + column.first;
       const int usual = tree_.problem.entries.usual[number];
-      column.reach = Reach(bins, column.size, usual, strip.mean) + root * slack;
+      column.reach = Reach(bins, column.size, usual, strip.mean) + root * bound.slack;
       if (is_ruled_out()) continue;
-      SearchColumn(finder, leaf, number, bins, column.size, usual);
+      SearchStored(tree_, finder, leaf, number, bins, column.size);
       least = least_to_win();
     }
     return finder.best;
@@ -296,18 +272,6 @@ class SparseSearch {
     from_both_ends({});
     if (first) measure(bins[0].sums), from_both_ends(bins[0].sums);
     return std::sqrt(greatest);
-  }
-
-  void SearchColumn(SplitFinder<S>& finder, const Leaf<S>& leaf, int number, const Bin* bins, int size, int usual) const {
-    Sums in_usual = leaf.total, running = {};
-    for (int i = 0; i < size; ++i) in_usual.template Add<-1>(bins[i].sums);
-    Cumulative<S> sums;
-    for (int b = 0, i = 0, width = tree_.problem.Width(number); b < width; ++b) {
-      if (b == usual) running.template Add<1>(in_usual);
-      if (i < size && bins[i].number == b) running.template Add<1>(bins[i++].sums);
-      for (int p = 0; p < Sums::kPlanes; ++p) sums.plane[p][b] = running.of[p];
-    }
-    tree_.Try(finder, leaf, number, sums);
   }
 
   Sapling<S>& tree_;

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "sapling.h"
+#include "stored.h"
 
 namespace jaxboost {
 
@@ -15,7 +15,6 @@ struct SparseLayout {
   };
 
   SparseLayout(const Problem& problem, const std::vector<int32_t>& sampled) {
-    if (!problem.entries.place) return;
     for (int column : sampled) {
       if (problem.Place(column) >= 0) continue;
       columns.push_back(column);
@@ -57,12 +56,12 @@ class Tally {
 
   // Takes the counted rows of `leaf` in some blocks.
   void Take(Sapling<S>& tree, const SparseLayout& layout, int leaf, int64_t first_block, int64_t end_block, bool sum) {
-    const Rows rows = {tree, leaf, first_block, end_block};
+    const StoredRows<S> rows = {tree, leaf, first_block, end_block};
     whole_table_ = false;
     if (!sum) return Sort(rows, layout);
     slots_.resize(layout.n_slots() + kBins);
     std::memset(slots_.data(), 0, slots_.size() * sizeof(Slot));
-    tree.problem.entries.n_coded ? SumCodes(rows, layout) : Sum(rows, layout);
+    Sum(rows, layout);
   }
 
   // Takes the root's rows, whose entries the table has already sorted.
@@ -92,73 +91,13 @@ class Tally {
     uint32_t row, bin;
   };
 
-  struct alignas(sizeof(Cell)) Packed {
-    Cell cell;
-  };
-
-  // The counted rows of a leaf in some blocks.
-  struct Rows {
-    Sapling<S>& tree;
-    int leaf;
-    int64_t first_block, end_block;
-
-    // Calls visit(row, its cell, the first of its `values`, their end), for an array that has a value for each entry.
-    template <class T, class Visit>
-    void Each(const T* values, const Visit visit) const {
-      const Entries entries = tree.problem.entries;
-      for (int64_t block = first_block; block < end_block; ++block) {
-        const Partition::Run run = tree.partition.run(leaf, block, Partition::kCounted);
-        const uint16_t* const rows = tree.partition.rows(block, run);
-        const int64_t first = tree.partition.first_row(block), last = run.size - 1;
-        const Cell* const cells = tree.root.cells + first;
-        const uint32_t* const starts = entries.row_starts + first;
-        auto fetch_start = [&](int64_t i) { Prefetch(starts + rows[i]), Prefetch(cells + rows[i]); };
-        auto fetch_values = [&](int64_t i) { Prefetch(values + starts[rows[i]]), Prefetch(values + starts[rows[i] + 1]); };
-        for (int64_t i = 0; i < std::min(2 * kAhead, run.size); ++i) fetch_start(i);
-        for (int64_t i = 0; i < std::min(kAhead, run.size); ++i) fetch_values(i);
-        for (int64_t i = 0; i < run.size; ++i) {
-          fetch_start(std::min(i + 2 * kAhead, last));
-          fetch_values(std::min(i + kAhead, last));
-          const Entries::Span span = entries.OfRow(first + rows[i]);
-          visit(first + rows[i], cells[rows[i]], values + span.begin, values + span.end);
-        }
-      }
-    }
-  };
-
-  void Sum(const Rows& rows, const SparseLayout& layout) {
+  void Sum(const StoredRows<S>& rows, const SparseLayout& layout) {
     rows.Each(rows.tree.problem.entries.by_row, [slots = slots_.data(), find = layout.Finder()](int64_t, const Cell& cell, auto at, auto end) {
       for (const Lanes sums = Unpacked(cell); at < end; ++at) slots[find(*at).first_slot + *at % kBins].sums += sums;
     });
   }
 
-  // Twice as fast: an entry is half as long and needs no looking up, and packed cells with no gaps stay in cache.
-  void SumCodes(const Rows& rows, const SparseLayout& layout) {
-    const Entries& entries = rows.tree.problem.entries;
-    size_t room = 1;
-    while (room < static_cast<size_t>(entries.n_coded)) room *= 2;
-    packed_.resize(room);
-    Packed* const packed = packed_.data();
-    auto flush = [&, find = layout.Finder()] {
-      for (int64_t code = 0; code < entries.n_coded; ++code) {
-        const uint32_t entry = entries.coded[code];
-        slots_[find(entry).first_slot + entry % kBins].sums += Unpacked(packed[code].cell);
-        packed[code].cell = Cell{};
-      }
-    };
-    uint64_t load = Cells<S>::kEmptyLoad;
-    rows.Each(entries.codes, [&, packed, mask = room - 1](int64_t, const Cell& own, auto at, auto end) {
-      const Cell cell = own;
-      if (Cells<S>::Overflows(load, cell)) {
-        flush();
-        Cells<S>::Overflows(load = Cells<S>::kEmptyLoad, cell);
-      }
-      for (; at < end; ++at) packed[*at & mask].cell += cell;
-    });
-    flush();
-  }
-
-  void Sort(const Rows& rows, const SparseLayout& layout) {
+  void Sort(const StoredRows<S>& rows, const SparseLayout& layout) {
     const uint32_t* const by_row = rows.tree.problem.entries.by_row;
     const auto find = layout.Finder();
     starts_.assign(layout.size() + 3, 0);
@@ -180,7 +119,6 @@ class Tally {
 
   bool whole_table_ = false;
   std::vector<Slot> slots_;
-  std::vector<Packed> packed_;  // all zeros between uses
   std::vector<uint32_t> starts_;
   std::vector<Sorted> sorted_;
 };

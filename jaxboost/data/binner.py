@@ -28,7 +28,7 @@ from jaxboost.data.levels import fold
 from jaxboost.data.messages import columns_called, warn
 from jaxboost.data.stored import fit_numbers
 from jaxboost.kernels import host
-from jaxboost.kernels.sparse import Bins, SparseBins, by_rows, unusual_cells
+from jaxboost.kernels.sparse import Bins, SparseBins, by_rows, nonzero_cells
 from jaxboost.kernels.threads import thread_map
 
 if TYPE_CHECKING:
@@ -154,14 +154,18 @@ class Binner:
         return list(self.names or (f"x{index}" for index in range(len(self.features))))
 
     @functools.cached_property
+    def _bin_counts(self) -> list[list[int]]:
+        return list(map(bin_counts, self.features))
+
+    @functools.cached_property
     def n_bins(self) -> np.ndarray:
         """The number of bins in each binned column."""
-        return np.array([count for feature in self.features for count in bin_counts(feature)], np.int32)
+        return np.fromiter(itertools.chain.from_iterable(self._bin_counts), np.int32)
 
     @functools.cached_property
     def source(self) -> np.ndarray:
         """The feature that each binned column comes from."""
-        return np.repeat(np.arange(len(self.features)), [len(bin_counts(feature)) for feature in self.features])
+        return np.repeat(np.arange(len(self.features)), list(map(len, self._bin_counts)))
 
     @functools.cached_property
     def categorical(self) -> np.ndarray:
@@ -325,7 +329,7 @@ def _stored_sample(table: Columns, sample: np.ndarray | None, max_bin: int) -> "
     if table.stored is not None:
         return table.stored() if sample is None else table.stored()[sample]
     if table.matrix is not None and table.keys is None and table.n_rows <= max_bin < table.n_columns:
-        return unusual_cells(table.matrix if sample is None else table.matrix[sample], 0)
+        return nonzero_cells(table.matrix if sample is None else table.matrix[sample])
     return None
 
 

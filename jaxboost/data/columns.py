@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxboost.kernels.sparse import by_rows, unusual_cells
+from jaxboost.kernels.sparse import by_rows, nonzero_cells
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -105,9 +105,7 @@ def open_table(X: Any) -> Columns:
             f"{array.shape}.{_how_to_make_a_table(X, array.ndim)}"
         )
     matrix = array if array.dtype in (np.float32, np.float64) else None
-    stored = (
-        functools.cache(lambda: unusual_cells(array, 0)) if matrix is not None and _is_mostly_zeros(array) else None
-    )
+    stored = functools.cache(lambda: nonzero_cells(array)) if matrix is not None and _is_mostly_zeros(array) else None
     return Columns(len(array), array.shape[1], lambda index: read_array(array[:, index]), matrix=matrix, stored=stored)
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jaxboost import limits
 from jaxboost.data.binner import Binner, LevelReport
+from jaxboost.data.entries import ROW_COST, laid_out, sparse_columns, usual_bins
 from jaxboost.data.messages import warn
 from jaxboost.data.parts import Part
 from jaxboost.data.survey import within
 from jaxboost.kernels import CpuKernels, Kernels, host
-from jaxboost.kernels.interface import N_BINS, Entries, Table
+from jaxboost.kernels.interface import Entries, Table
 from jaxboost.kernels.memory import capacity, readable, release_scratch
 from jaxboost.kernels.sparse import Bins, SparseBins, by_rows
 from jaxboost.parallel.placement import deal_rows, own_share, place
@@ -24,10 +24,6 @@ _CELLS_AT_ONCE = 2**22
 _MOST_CELLS_PADDED = 2**22  # past this, extra columns cost more than the compiling that they save
 # On one CPU device, a table that is both larger and wider than these does without the column-major copy.
 _MOST_CELLS_KEPT_TWICE, _MOST_COLUMNS_KEPT_TWICE = 2**27, 128
-_ENTRY_COST = 6  # in dense cells: of counting a stored entry, and roughly of keeping it
-_ROW_COST = 24  # likewise, of visiting a row's entries at all
-_LEAST_CELLS_SAVED = 2**18  # a table with entries needs its own compiled code
-_SAMPLE_ROWS = 1024
 _BYTES_WORTH_A_WARNING = 2**30
 
 
@@ -135,21 +131,25 @@ def cpu_table(
         columns, n_training_entries = bins.stored.indices, bins.stored.indptr[n_train]
         in_training = np.bincount(columns[:n_training_entries], minlength=n_columns)
         in_all = in_training + np.bincount(columns[n_training_entries:], minlength=n_columns)
-        is_sparse = _sparse_columns(np.maximum(in_training / n_train, in_all / len(bins)), binner, size)
-        bins, dense = bins.padded(size), np.flatnonzero(~is_sparse)
+        is_sparse = sparse_columns(np.maximum(in_training / n_train, in_all / len(bins)), binner, size)
+        bins = bins.padded(size)
         if is_sparse.any():
-            rest = bins.without(dense) if len(dense) else bins
-            return _with_entries(bins.columns(dense).dense(), rest, is_sparse, binner, n_train, lean)
+            dense = host.aligned_empty((size, np.count_nonzero(~is_sparse)), np.uint8)
+            dense[:] = bins.usual[~is_sparse]
+            return _with_entries(dense, laid_out(bins, in_all, is_sparse, binner.n_bins, dense), binner, n_train, lean)
         own = host.aligned_empty((size, padded_width(size, n_columns)), np.uint8)
         own[:, :n_columns], own[:, n_columns:] = bins.dense(), 0
     else:
         own = _bin_densely(parts, binner, kept, size, Processes.of(None))[0][:size]
-        if n_columns > _ROW_COST:
-            usual, shares = _usual_bins(own[:n_train, :n_columns])
-            if (is_sparse := _sparse_columns(shares, binner, size)).any():
+        if n_columns > ROW_COST:
+            usual, shares = usual_bins(own[:n_train, :n_columns])
+            if (is_sparse := sparse_columns(shares, binner, size)).any():
                 n_rows = n_train + sum(sum(part.counts) for part in parts[1:])
                 rest = SparseBins.of(own[:n_rows, :n_columns], usual, is_sparse).padded(size)
-                return _with_entries(own.take(np.flatnonzero(~is_sparse), 1), rest, is_sparse, binner, n_train, lean)
+                dense = own.take(np.flatnonzero(~is_sparse), 1)
+                counts = np.bincount(rest.stored.indices, minlength=n_columns)
+                entries = laid_out(rest, counts, is_sparse, binner.n_bins, dense)
+                return _with_entries(dense, entries, binner, n_train, lean)
     return _placed(own, np.array([[n_train]]), binner, size, None, not lean and _is_worth_a_copy(own))
 
 
@@ -158,78 +158,22 @@ def _is_worth_a_copy(bins: np.ndarray) -> bool:
     return bins.size <= _MOST_CELLS_KEPT_TWICE or bins.shape[1] <= _MOST_COLUMNS_KEPT_TWICE
 
 
-def _sparse_columns(shares: np.ndarray, binner: Binner, n_rows: int) -> np.ndarray:
-    """Which columns to keep as entries, given the share of each that is outside its usual bin. Often none."""
-    savings = np.where(binner.categorical, 0, np.maximum(1 - _ENTRY_COST * shares, 0))
-    is_worthwhile = (savings.sum() - _ROW_COST) * n_rows >= _LEAST_CELLS_SAVED
-    return (savings > 0) & is_worthwhile
-
-
-def _usual_bins(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's median bin in a sample of the rows, and the share of those that are outside it."""
-    n_chosen = min(len(bins), _SAMPLE_ROWS)
-    sample = bins[np.random.default_rng(0).choice(len(bins), n_chosen, replace=False)]
-    usual = np.sort(sample.T, kind="stable")[:, n_chosen // 2].copy()
-    return usual, (sample != usual).mean(0)
-
-
-def _with_entries(
-    dense: np.ndarray, rest: SparseBins, is_sparse: np.ndarray, binner: Binner, n_train: int, lean: bool
-) -> Table:
-    """The table of the `dense` columns' bins, and of the `rest`, which stores nothing in those."""
-    stored, usual = rest.stored, rest.usual
-    limits.require("Stored entries in X", stored.nnz, limits.MAX_ENTRIES)
-    stored = by_rows(stored.data ^ usual.take(stored.indices), stored.indices, stored.indptr, len(usual))
-    by_column = stored.tocsc()
-    by_row = _padded(stored.indices, np.uint32)
-    by_row <<= 8
-    by_row[: stored.nnz] |= stored.data
-    entries = Entries._make(
-        place(array, None)
-        for array in (
-            np.where(is_sparse, -1, np.cumsum(~is_sparse) - 1).astype(np.int32),
-            usual,
-            stored.indptr.astype(np.uint32),
-            by_row,
-            by_column.indptr.astype(np.uint32),
-            _padded(by_column.indices, np.uint32),
-            _padded(by_column.data, np.uint8),
-            *_short_codes(stored.indices, stored.data, binner.n_bins),
-        )
-    )
-    varies = np.diff(by_column.indptr) > 0
-    varies[varies] = by_column.indices[by_column.indptr[:-1][varies]] < n_train  # its first entry is a training row's
-    varies[~is_sparse] = np.not_equal(*_extremes(dense[:n_train]))
+def _with_entries(dense: np.ndarray, entries: Entries, binner: Binner, n_train: int, lean: bool) -> Table:
+    """The table of the `dense` columns' bins and the others' `entries`, which are on the host."""
+    starts = np.asarray(entries.column_starts)
+    varies = starts[1:] > starts[:-1]
+    varies[varies] = entries.rows[starts[:-1][varies]] < n_train  # its first entry is a training row's
+    varies[entries.place >= 0] = np.not_equal(*_extremes(dense[:n_train]))
     is_copied = not lean and _is_worth_a_copy(dense)
     table = Table(
         place(dense, None),
         place(host.transposed(dense), None) if is_copied else None,
         place(np.where(varies, binner.n_bins, 1).astype(np.int32), None),
         place(binner.categorical, None) if binner.categorical.any() else None,
-        entries,
+        Entries._make(place(array, None) for array in entries),
     )
     weakref.finalize(table.bins, release_scratch)
     return table
-
-
-def _padded(values: np.ndarray, dtype: type) -> np.ndarray:
-    out = host.aligned_empty((host.padded_size(max(len(values), 1)),), dtype)
-    out[: len(values)], out[len(values) :] = values, 0
-    return out
-
-
-def _short_codes(columns: np.ndarray, bins: np.ndarray, n_bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`Entries.codes` and `Entries.coded`."""
-    firsts = np.cumsum(n_bins, dtype=np.intp) - n_bins
-    slots, is_used = firsts.take(columns), np.zeros(n_bins.sum(), bool)
-    slots += bins
-    is_used[slots] = True
-    if np.count_nonzero(is_used) > 2**16:
-        return np.zeros(0, np.uint16), np.zeros(0, np.uint32)
-    used, code_of = np.flatnonzero(is_used), np.zeros(len(is_used), np.uint16)
-    code_of[used] = np.arange(len(used))
-    column = np.searchsorted(firsts, used, "right") - 1
-    return _padded(code_of.take(slots), np.uint16), _padded(column * N_BINS + used - firsts[column], np.uint32)
 
 
 def _placed(

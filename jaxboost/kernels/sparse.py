@@ -1,17 +1,19 @@
 """Binned rows on the host, of which only the cells outside their column's usual bin are stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from jaxboost.kernels.native import library
 from jaxboost.kernels.threads import in_slices
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _CELLS_AT_ONCE = 2**24
+_Found = tuple[np.ndarray, np.ndarray, np.ndarray]  # some rows' cells, their columns, and how many each row has
 
 
 def by_rows(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, n_columns: int) -> "csr_array":
@@ -25,18 +27,38 @@ def by_rows(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, n_colum
 
 def unusual_cells(matrix: np.ndarray, usual: np.ndarray | int, wanted: np.ndarray | None = None) -> "csr_array":
     """The cells of `matrix` that differ from their column's `usual` value, in the `wanted` columns or else in all."""
-    n_rows, n_columns = matrix.shape
 
-    def of_slice(rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def of_slice(rows: slice) -> _Found:
         block = matrix[rows]
         unusual = block != usual
         if wanted is not None:
             unusual &= wanted
         cells = np.flatnonzero(unusual)
-        counts = np.diff(np.searchsorted(cells, np.arange(len(block) + 1) * n_columns))
-        columns = cells - np.repeat(np.arange(len(block)) * n_columns, counts)
+        counts = np.diff(np.searchsorted(cells, np.arange(len(block) + 1) * matrix.shape[1]))
+        columns = cells - np.repeat(np.arange(len(block)) * matrix.shape[1], counts)
         return block.take(cells), columns.astype(np.int32), counts
 
+    return _found_in_slices(of_slice, *matrix.shape)
+
+
+def nonzero_cells(matrix: np.ndarray) -> "csr_array":
+    """`unusual_cells` of floats whose usual value is zero, in half the time if the native library can read them."""
+    native = library()
+    if native is None or not (matrix.flags.c_contiguous and matrix.flags.aligned):
+        return unusual_cells(matrix, 0)
+    assert matrix.dtype in (np.float32, np.float64)
+
+    def of_slice(rows: slice) -> _Found:
+        block = matrix[rows]
+        found = np.empty(block.size, block.dtype), np.empty(block.size, np.int32), np.empty(len(block), np.int64)
+        native.jaxboost_find_nonzeros(block.ctypes, block.itemsize, *block.shape, *(each.ctypes for each in found))
+        values, columns, counts = found
+        return values[: counts.sum()].copy(), columns[: counts.sum()].copy(), counts
+
+    return _found_in_slices(of_slice, *matrix.shape)
+
+
+def _found_in_slices(of_slice: Callable[[slice], _Found], n_rows: int, n_columns: int) -> "csr_array":
     values, columns, counts = map(np.concatenate, zip(*in_slices(of_slice, max(n_rows, 1), n_columns, 1), strict=True))
     return by_rows(values, columns, np.append(0, counts.cumsum()), n_columns)
 

@@ -12,7 +12,7 @@ import scipy.sparse
 
 import jaxboost as jb
 from jaxboost.data import binner as binning
-from jaxboost.data import columns, repeats, table
+from jaxboost.data import columns, entries, repeats, table
 from jaxboost.data.binner import Binner
 from jaxboost.data.columns import open_table
 from jaxboost.kernels import host
@@ -24,13 +24,13 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="data sta
 
 @pytest.fixture(autouse=True)
 def small_tables_have_entries(monkeypatch):
-    monkeypatch.setattr(table, "_LEAST_CELLS_SAVED", 0)
+    monkeypatch.setattr(entries, "_LEAST_CELLS_SAVED", 0)
 
 
 @contextlib.contextmanager
 def every_cell():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table, "_LEAST_CELLS_SAVED", np.inf)
+        patch.setattr(entries, "_LEAST_CELLS_SAVED", np.inf)
         yield
 
 

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 from jaxboost.kernels import CpuKernels, Kernels, host, routing
 from jaxboost.kernels.interface import GrowSettings, Growth, Structure, Table, TreeShape
 from jaxboost.kernels.native import library
+from jaxboost.kernels.sparse import nonzero_cells
 from jaxboost.trees.grow import grow
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native kernels run on CPUs")
@@ -252,3 +254,14 @@ def test_arrays_that_are_stored_together_take_one_loop():
     program = jax.jit(both).lower(x).compile()
     assert program.memory_analysis().temp_size_in_bytes < x.nbytes and program.as_text().count(" exponential(") == 1
     assert jax.grad(lambda x: both(x)["less"].sum())(np.zeros(3, np.float32)).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_dense_array_s_entries_are_those_that_scipy_finds(dtype, each_instruction_set):
+    random = np.random.default_rng(0)
+    for shape in [(0, 5), (300, 1), (300, 64), (9000, 131)]:
+        matrix = random.choice([0, -0.0, 1, -2.5, np.nan], shape, p=[0.7, 0.2, 0.04, 0.03, 0.03]).astype(dtype)
+        for given in (matrix, np.asfortranarray(matrix), matrix[::2]):
+            found, expected = nonzero_cells(given), scipy.sparse.csr_array(given)
+            for name in ("data", "indices", "indptr"):
+                np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))

@@ -12,10 +12,13 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the nati
 grow_compiled = jax.jit(grow)
 
 
-def random_tables(random, n_rows, n_columns, n_dense):
-    """One table, in both forms. The usual bin may be any, that of missing values included."""
+def random_tables(random, n_rows, n_columns, n_dense, few_values=False):
+    """One table, in both forms. The usual bin may be any, that of missing values included.
+
+    With `few_values` the entries have codes, and few enough for the grower to search by.
+    """
     shape = n_rows, n_columns
-    n_bins = random.choice(random.choice([2, 3, 4, 9, 40, 256], 3), n_columns).astype(np.int32)
+    n_bins = random.choice(random.choice([2, 3, 4, 9] + [40, 256] * (not few_values), 3), n_columns).astype(np.int32)
     usual = (random.choice([0, 0.4, 0.5, 0.99], n_columns) * n_bins).astype(np.uint8)
     is_stored = random.random(shape, np.float32) < random.choice([0.002, 0.02, 0.1, 0.6], n_columns)
     bins = np.where(is_stored, random.random(shape, np.float32) * n_bins, usual).astype(np.uint8)
@@ -30,7 +33,7 @@ def random_tables(random, n_rows, n_columns, n_dense):
 
     by_row = column * 256 + bins[row, column]
     coded, codes = np.unique(by_row, return_inverse=True)
-    has_codes = random.integers(2)
+    n_coded = 9 * n_columns if few_values else 0
     entries = Entries(
         place=np.where(is_dense, np.cumsum(is_dense) - 1, -1).astype(np.int32),
         usual=usual,
@@ -40,7 +43,7 @@ def random_tables(random, n_rows, n_columns, n_dense):
         rows=padded(sorted_row, np.uint32),
         bins=padded(bins[sorted_row, sorted_column], np.uint8),
         codes=padded(codes, np.uint16),
-        coded=np.pad(coded.astype(np.uint32), (0, 256 * n_columns - len(coded)))[: None if has_codes else 0],
+        coded=np.pad(coded.astype(np.uint32), (0, n_coded))[:n_coded],
     )
     dense = bins[:, is_dense]
     return Table(dense, dense.T, n_bins, None, entries), Table(bins, None, n_bins, None)
@@ -75,21 +78,22 @@ def random_growth(random, bins, n_gradients, constrained):
     )
 
 
+@pytest.mark.parametrize("few_values", [False, True])
 @pytest.mark.parametrize(
     ("n_cases", "n_rows", "n_columns", "n_dense", "n_gradients", "constrained"),
     [
-        (150, 700, 30, 3, 1, False),
-        (150, 700, 30, 0, 1, True),
-        (40, 300, 300, 1, 3, False),
-        (6, 70_000, 12, 2, 1, False),
+        (100, 700, 30, 3, 1, False),
+        (100, 700, 30, 0, 1, True),
+        (25, 400, 300, 1, 3, False),
+        (4, 70_000, 12, 2, 1, False),
     ],
 )
-def test_entries_change_no_tree(n_cases, n_rows, n_columns, n_dense, n_gradients, constrained):
+def test_entries_change_no_tree(n_cases, n_rows, n_columns, n_dense, n_gradients, constrained, few_values):
     n_splits = 0
     for seed in range(n_cases):
         print("seed", seed)
         random = np.random.default_rng(seed)
-        sparse, dense = random_tables(random, n_rows, n_columns, n_dense)
+        sparse, dense = random_tables(random, n_rows, n_columns, n_dense, few_values)
         growth = random_growth(random, dense.bins, n_gradients, constrained)
         found, expected = (grow_compiled(CpuKernels(), table, growth, TreeShape(64)) for table in (sparse, dense))
         jax.tree.map(np.testing.assert_array_equal, found, expected)
@@ -108,7 +112,7 @@ def test_other_kernels_see_every_cell():
 def test_nonsense_entries_are_not_followed_out_of_bounds(field):
     for seed in range(10):
         random = np.random.default_rng(seed)
-        sparse, dense = random_tables(random, 700, 30, 3)
+        sparse, dense = random_tables(random, 700, 30, 3, few_values=seed % 2)
         good = getattr(sparse.entries, field)
         wild = random.integers(0, 2**32, len(good)).astype(good.dtype)
         entries = sparse.entries._replace(**{field: np.where(random.random(len(good)) < 0.3, wild, good)})

@@ -6,6 +6,7 @@
 
 #include "divide.h"
 #include "predict.cc"
+#include "router.h"
 
 using namespace jaxboost;
 
@@ -29,6 +30,19 @@ bool DividesAsTheStandardLibrary(int size) {
   return DivideRows(rows.data(), spare.data(), size, first) == n_first && rows == expected;
 }
 
+bool ListsTheRowsThatGoLeft(int size) {
+  const std::vector<uint8_t> bins = RandomBytes(size), left_bins = RandomBytes(kBins / 8);
+  RowBits bits;
+  FillBits(bins.data(), size, left_bins.data(), bits);
+  std::vector<uint16_t> expected;
+  for (int row = 0; row < size; ++row) {
+    if (left_bins[bins[row] / 8] >> bins[row] % 8 & 1) expected.push_back(row);
+  }
+  std::vector<uint16_t> listed(expected.size());
+  ListRows([&](int64_t i) { return bits.words[i]; }, size, listed.size(), listed.data());
+  return listed == expected;
+}
+
 bool FindsTheLeavesOfAWalk(int n_splits) {
   constexpr int kRows = 700, kColumns = 5;
   const std::vector<uint8_t> bins = RandomBytes(kRows * kColumns), left_bins = RandomBytes(n_splits * 32);
@@ -48,7 +62,7 @@ bool FindsTheLeavesOfAWalk(int n_splits) {
 
 int main() {
   bool agree = HasVectors();
-  for (int size : {1, 7, 8, 9, 1000, 65536}) agree &= DividesAsTheStandardLibrary(size);
+  for (int size : {1, 7, 8, 9, 1000, 65536}) agree &= DividesAsTheStandardLibrary(size) && ListsTheRowsThatGoLeft(size);
   for (int n_splits : {1, 2, 31, 127}) agree &= FindsTheLeavesOfAWalk(n_splits);
   std::puts(agree ? "The vector kernels agree." : "The vector kernels are missing or disagree.");
   return !agree;

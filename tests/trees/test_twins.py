@@ -125,7 +125,7 @@ def test_trees_whose_roots_are_counted_together_are_those_that_grow_alone(seed):
 
 @pytest.mark.parametrize(("n_rows", "n_columns", "share"), [(420_000, 23, 1), (200_000, 67, 1), (300_000, 40, 0.9)])
 def test_a_table_that_is_swept_gives_the_trees_of_xla(n_rows, n_columns, share):
-    """These are larger than the cache is taken to be. The outliers fill cells within one tile of rows."""
+    """These are larger than the cache is taken to be. The outliers fill cells within one block of rows."""
     rng, family = np.random.default_rng(n_columns), Family(TreeShape(8, levels=3), 1, n_rows, n_columns)
     bins = rng.integers(1, 256, (n_rows, n_columns), np.uint8)
     table = Table(bins, np.ascontiguousarray(bins.T), np.full(n_columns, 256, np.int32), None)
