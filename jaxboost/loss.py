@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxboost.compiler.pytrees import arrays_only, is_real, plain, with_settings
@@ -290,6 +291,19 @@ def loss_name(loss: Loss) -> str:
     """What to call a loss in a message."""
     named = loss.function if isinstance(loss, FunctionLoss) else type(loss)
     return getattr(named, "__name__", type(named).__name__)
+
+
+def is_ready_made(loss: Loss) -> bool:
+    """Whether all of a loss's code is jaxboost's own, so that no edit can change it."""
+
+    def is_fixed(value: object) -> bool:
+        if isinstance(value, tuple):
+            return all(map(is_fixed, value))
+        is_data = value is None or isinstance(value, str | numbers.Number | np.ndarray | Array)
+        return is_ready_made(value) if isinstance(value, Loss) else is_data
+
+    is_ours = type(loss).__module__.startswith("jaxboost.losses.")
+    return is_ours and all(is_fixed(getattr(loss, field.name)) for field in loss_fields(loss))
 
 
 def key_argument(loss: Loss, make_key: Callable[[], Array], method: str = "__call__") -> dict[str, Array]:

@@ -41,6 +41,25 @@ def test_a_second_fit_compiles_nothing():
     assert compiled == []
 
 
+def test_only_a_ready_made_loss_keeps_its_trace():
+    data, power = jb.Dataset(X, Y[:, None]), [2]
+
+    def slopes(loss):
+        return set_up(data, jb.losses.Masked(loss), jb.Config(), {}).objective.slopes
+
+    assert slopes(jb.losses.Huber()) is slopes(jb.losses.Huber())
+    assert slopes(jb.losses.Huber()).code != slopes(jb.losses.Squared()).code
+    with jax.default_matmul_precision("bfloat16"):
+        under_other_settings = slopes(jb.losses.Huber())
+    assert under_other_settings is not slopes(jb.losses.Huber())
+
+    def edited(raw, y):
+        return (raw - y) ** power[0]
+
+    before, power[0] = slopes(edited), 4
+    assert slopes(edited).code != before.code
+
+
 @pytest.mark.parametrize(
     ("loss", "settings", "n_programs"),
     [

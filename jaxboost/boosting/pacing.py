@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboost.compiler.programs import Small, xp
+from jaxboost.objective.search import finite_or_zero
 
 _ROUNDS_LISTED = 1600
 _MEMORY = 0.8
@@ -43,5 +44,5 @@ class Pacing(NamedTuple):
 
 def updated_trend(trend: Small, gain: Small) -> Small:
     """The recent mean, and mean size, (2, K), of what each output's trees `gain` on held-out rows."""
-    gain = xp.where(xp.isfinite(gain), gain, 0)
+    gain = finite_or_zero(gain)
     return _MEMORY * trend + (1 - _MEMORY) * xp.stack([gain, abs(gain)])

@@ -24,7 +24,7 @@ from jaxboost.compiler.pytrees import Form
 from jaxboost.compiler.scopes import standard_promotion
 from jaxboost.data.dataset import FIRST_EVAL, TRAIN, Dataset, Layout, is_traced
 from jaxboost.kernels.memory import explain_exhaustion
-from jaxboost.loss import Loss, LossLike, loss_name
+from jaxboost.loss import Loss, LossLike, is_ready_made, loss_name
 from jaxboost.metrics.names import AnyMetric
 from jaxboost.metrics.scorers import Scorer, bind_scorer
 from jaxboost.model.model import Model
@@ -61,7 +61,7 @@ class Setup:
 
     @property
     def has_ready_made_loss(self) -> bool:
-        return type(self.loss(self.objective.parameters)).__module__.startswith("jaxboost.losses.")
+        return is_ready_made(self.loss(self.objective.parameters))
 
     def validated_on(self, part: int) -> "Setup":
         """With the rows that decide the stopping. A round that has no use for them is not compiled again."""

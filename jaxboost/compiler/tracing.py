@@ -1,6 +1,6 @@
 """Users' functions as data, with a key that says when two of them compute the same.
 
-A Python function is traced afresh for every fit, and from then on only its trace is used. So an edited global is never
+A user's function is traced afresh for every fit, and from then on only its trace is used. So an edited global is never
 stale, a retyped lambda compiles nothing, and arrays that it closes over are ordinary arguments.
 
 Derivatives are taken before tracing. What a custom rule does is then in the trace, and so in the key, like any other
@@ -23,6 +23,8 @@ from jaxboost.compiler.closures import traced_afresh
 from jaxboost.compiler.failures import without_raising
 from jaxboost.compiler.jaxprs import CUSTOM_RULES, equations, has_users_rule, interpret
 from jaxboost.compiler.pytrees import is_key
+
+_TRACES_KEPT = 32
 
 
 @functools.lru_cache(1024)
@@ -111,9 +113,28 @@ class Traced:
         return any(interpret(ClosedJaxpr(jaxpr, self.constants), is_last, spread, lambda _: False))
 
 
-def trace(function: Callable[..., Any], *examples: Any) -> Traced:
-    """Trace `function` for arguments shaped like `examples`."""
+def trace(function: Callable[..., Any], *examples: Any, known_as: Hashable = None) -> Traced:
+    """Trace `function` for arguments shaped like `examples`.
+
+    One that no edit can change may be `known_as` a value that says all that it does. Its trace is then used again.
+    """
     shapes = jax.tree.map(lambda example: jax.ShapeDtypeStruct(example.shape, example.dtype), examples)
+    if known_as is None:
+        return _trace(function, shapes)
+    leaves, structure = jax.tree.flatten(shapes)
+    kept = _room_for_trace(known_as, tuple(leaves), structure, repr(jax.config.values))
+    if not kept:
+        kept.append(_trace(function, shapes))
+    return kept[0]
+
+
+@functools.lru_cache(_TRACES_KEPT)
+def _room_for_trace(*key: Hashable) -> list[Traced]:
+    """A cache of `_trace` itself would hold the function, and with it a fit's rows."""
+    return []
+
+
+def _trace(function: Callable[..., Any], shapes: tuple[Any, ...]) -> Traced:
     closed, returned = traced_afresh(function, *shapes)
     jaxpr, constants = without_raising(closed.jaxpr), tuple(closed.consts)
     with jax.core.eval_context():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ from jaxboost.loss import (
     LossLike,
     as_loss,
     is_random,
+    is_ready_made,
     key_argument,
     learned_mask,
     loss_name,
@@ -100,6 +101,11 @@ def _curvature(loss: Loss, raw: Array, *rest: Any) -> Array:
     return jnp.broadcast_to(given, _seen_by_loss(raw).shape).reshape(raw.shape)
 
 
+def _known_as(loss: Loss, *role: Hashable) -> Hashable:
+    """What lets a ready-made loss keep its traces from one fit to the next: see `trace`."""
+    return (Form.of(loss), *role) if is_ready_made(loss) else None
+
+
 class _Binding:
     """The functions of one row, group or batch that an `Objective` is made of. Each takes the parameters first."""
 
@@ -153,10 +159,12 @@ class _Binding:
             results = [jax.vmap(functools.partial(function, parameters))(*groups) for groups in sizes]
             return jax.tree.map(lambda *each: list(each), *results)
 
+        known_as = _known_as(self.loss, function.__name__)
         if self.kind is GROUP:
-            return trace(over_sizes, self.parameters, [unit(*each.shape, third=bool) for each in self.rows.members])
+            sizes = [unit(*each.shape, third=bool) for each in self.rows.members]
+            return trace(over_sizes, self.parameters, sizes, known_as=known_as)
         example = unit(len(self.rows.weight), third=dtype) if self.kind is BATCH else unit()
-        return trace(function, self.parameters, *example)
+        return trace(function, self.parameters, *example, known_as=known_as)
 
 
 def prepared_loss(loss: LossLike, data: Dataset, n_outputs: int | None) -> tuple[Loss, int]:
@@ -256,11 +264,14 @@ def bind_hooks(loss: Loss, data: Dataset, n_outputs: int) -> Hooks:
     def traced(hook: Callable[..., Any], *examples: Any) -> Traced | None:
         if not overrides(loss, hook.__name__):
             return None
+
+        def seeing(n_seen: int | None) -> Traced:
+            known_as = _known_as(loss, hook.__name__, n_outputs, n_seen)
+            return trace(functools.partial(hook, slice(n_seen)), parameters, *examples, known_as=known_as)
+
         # Padding and evaluation rows are marked only by their weight, so a hook that ignores it must not see them.
-        whole = trace(lambda *arguments: hook(slice(None), *arguments), parameters, *examples)
-        if whole.reads_last_argument():
-            return whole
-        return trace(lambda *arguments: hook(slice(data.n_rows), *arguments), parameters, *examples)
+        whole = seeing(None)
+        return whole if whole.reads_last_argument() else seeing(data.n_rows)
 
     raw = ShapeDtypeStruct((n_outputs, n_rows), dtype)
     counters = ShapeDtypeStruct((), jnp.int32), ShapeDtypeStruct((), jnp.uint32)

@@ -8,7 +8,7 @@ from jaxboost.compiler.programs import Small, fetched, held_fixed, piece, stacke
 from jaxboost.kernels import Kernels
 from jaxboost.objective.newton import newton_direction
 from jaxboost.objective.seam import Objective, Parameters, shifted
-from jaxboost.objective.search import Bracket, power_of_two, rough_search
+from jaxboost.objective.search import Bracket, finite_or_zero, power_of_two, rough_search
 
 Mask = tuple[bool, ...]  # for each of the loss's parameters, whether it is learned
 
@@ -77,7 +77,7 @@ def improvement(
         return values, fetched(gradient) + fetched(_totals(moved.kernels, moved.read(scores).gradient)) @ centring
 
     before, gradient = read(objective, scores, vector, vector)
-    gradient = xp.where(xp.isfinite(gradient), gradient, 0)
+    gradient = finite_or_zero(gradient)
     if axes is None:
         direction = -gradient / (abs(gradient).max() + np.finfo(gradient.dtype).tiny)
     else:

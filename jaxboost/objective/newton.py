@@ -1,6 +1,7 @@
 """Newton's step on a short vector: a leaf's outputs, the start, or a loss's learned fields."""
 
 from jaxboost.compiler.programs import Small, held_fixed, xp
+from jaxboost.objective.search import finite_or_zero
 
 
 def newton_direction(gradient: Small, hessian: Small, floor: float) -> Small:
@@ -9,7 +10,7 @@ def newton_direction(gradient: Small, hessian: Small, floor: float) -> Small:
     The matrix is made symmetric and scaled to a unit diagonal. Its eigenvalues are then made positive, and at least
     `floor`.
     """
-    hessian = xp.where(xp.isfinite(hessian), hessian, 0)
+    hessian = finite_or_zero(hessian)
     diagonal = abs(xp.diagonal(hessian, axis1=-2, axis2=-1))
     scale = xp.where(diagonal > 0, diagonal, 1) ** -0.5
     if gradient.shape[-1] == 1:

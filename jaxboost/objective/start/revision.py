@@ -5,6 +5,7 @@ import numpy as np
 from jaxboost.compiler.programs import Small, stacked, when, xp
 from jaxboost.objective.directions import MOST_MIXED_OUTPUTS
 from jaxboost.objective.seam import Reading, rises
+from jaxboost.objective.search import finite_or_zero
 from jaxboost.objective.start.descent import Position
 from jaxboost.objective.start.edges import find_edges, find_edges_of_many
 from jaxboost.objective.start.guess import NEAR_ZERO
@@ -89,7 +90,7 @@ def linked(land: Landscape, here: Reading, position: Position) -> tuple[Position
     edges = when(xp.isinf(edges).all(), lambda _: _origins_of_curves(land, position), edges)
     constant = out_of_domain(edges, position.constant)
     usable = unlinked & xp.isfinite(edges).any(0) & (edges[0] < edges[1])
-    constant = xp.where(usable, xp.where(xp.isfinite(constant), constant, 0), position.constant)
+    constant = xp.where(usable, finite_or_zero(constant), position.constant)
     domain = xp.where(usable[None], edges, position.domain)
     return _afresh(position, constant=constant, domain=domain), usable.any(), overflows
 
