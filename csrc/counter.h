@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <numeric>
 
 #include "gain.h"
 #include "histogram.h"
@@ -12,7 +14,7 @@
 namespace jaxboost {
 
 constexpr int kAhead = 32;  // the most rows that are fetched before their turn
-constexpr int kStrip = 32;  // columns that are counted in one pass over the rows
+constexpr int kStrip = 32;  // bytes that are counted in one pass over the rows
 
 // Merges the bins between the cuts that a node will try, which leaves fewer to clear, sum and scan. Bin 0 stays apart.
 struct Merging {
@@ -26,7 +28,15 @@ struct Merging {
   int LastBinOf(int merged) const { return merged ? ((merged + 1) << shift) - 1 - lift : 0; }
 };
 
-// Counts rows into the running sums of up to kStrip columns.
+// Up to kStrip fields of a row, described as in a `Layout`.
+struct Fields {
+  int size;
+  const int32_t *places, *widths;                        // places are in rising order
+  const int32_t *firsts = nullptr, *radices = nullptr;  // null if each is a column
+  const Merging* mergings = nullptr;
+};
+
+// Counts rows into the running sums of some fields' columns.
 template <int S>
 class Counter {
   using Cell = typename Cells<S>::Cell;
@@ -34,9 +44,8 @@ class Counter {
   static constexpr int64_t kStride = kBins + 64 / sizeof(Cell);
 
  public:
-  // `columns` are in rising order, and each of `n_bins` is a multiple of 8. `mergings` may be null.
-  Counter(const int32_t* columns, const int32_t* n_bins, const Merging* mergings, int width, Cumulative<S>* out)
-      : columns_(columns), n_bins_(n_bins), mergings_(mergings), width_(width), out_(out) {
+  Counter(const Fields& fields, Cumulative<S>* out)
+      : places_(fields.places), fields_(fields), width_(fields.size), out_(out) {
     Clear();
   }
 
@@ -52,16 +61,16 @@ class Counter {
   // Asks for a batch's first rows, for which `Add` would have to wait.
   void Expect(const Batch& batch) const {
     for (int64_t i = 0; i < std::min(RowsAhead(), batch.n_rows); ++i) {
-      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + columns_[0]);
-      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + columns_[width_ - 1]);
+      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + places_[0]);
+      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + places_[width_ - 1]);
       Prefetch(batch.cells + batch.rows[i]);
     }
   }
 
   void Add(Batch batch) {
-    const bool dense = columns_[width_ - 1] - columns_[0] == width_ - 1;
+    const bool dense = places_[width_ - 1] - places_[0] == width_ - 1;
     while (batch.n_rows > 0) {
-      const int64_t done = mergings_ ? AddSomeMerged(batch) : dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
+      const int64_t done = fields_.mergings ? AddSomeMerged(batch) : dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
       if (done == batch.n_rows) return;
       Flush();
       Clear();
@@ -71,7 +80,13 @@ class Counter {
 
   // Adds what has been counted to the running sums.
   void Flush() {
-    for (int j = 0; j < width_; ++j) out_[j].Take(cells_ + j * kStride, n_bins_[j], flushed_);
+    Cumulative<S>* out = out_;
+    for (int j = 0; j < width_; ++j) {
+      const int n_columns = fields_.firsts ? fields_.firsts[j + 1] - fields_.firsts[j] : 1;
+      if (n_columns == 1) out->Take(cells_ + j * kStride, fields_.widths[j], flushed_);
+      else TakeDigits(cells_ + j * kStride, fields_.radices + fields_.firsts[j], n_columns, out);
+      out += n_columns;
+    }
     flushed_ = true;
   }
 
@@ -82,16 +97,32 @@ class Counter {
     return std::clamp<int>(kCellsAhead / width_, kLeastAhead, kAhead);
   }
 
+  // Sums a field's `cells` by each of its digits in turn, from the first, and folds that digit away.
+  void TakeDigits(Cell* cells, const int32_t* radices, int n_digits, Cumulative<S>* out) const {
+    int64_t run = std::accumulate(radices, radices + n_digits, 1, std::multiplies<>());
+    for (int digit = 0; digit < n_digits; ++digit) {
+      const int64_t radix = radices[digit], width = (radix + 7) / 8 * 8;
+      run /= radix;
+      Cell by_bin[kBins / 2];
+      for (int64_t bin = 0; bin < radix; ++bin) by_bin[bin] = std::accumulate(cells + bin * run, cells + (bin + 1) * run, Cell{});
+      for (int64_t bin = 1; bin < radix && digit + 1 < n_digits; ++bin) {
+        for (int64_t i = 0; i < run; ++i) cells[i] += cells[bin * run + i];
+      }
+      std::fill(by_bin + radix, by_bin + width, Cell{});
+      out[digit].Take(by_bin, width, flushed_);
+    }
+  }
+
   void Clear() {
-    for (int j = 0; j < width_; ++j) std::memset(cells_ + j * kStride, 0, n_bins_[j] * sizeof(Cell));
+    for (int j = 0; j < width_; ++j) std::memset(cells_ + j * kStride, 0, fields_.widths[j] * sizeof(Cell));
     load_ = Cells<S>::kEmptyLoad;
   }
 
   // Calls add(a row's bins from the first column, its cell) for as long as no cell can overflow. Returns how often.
   template <bool Dense, class Add>
   int64_t EachRow(const Batch& batch, const Add& add) {
-    const int64_t n_columns = batch.n_columns, last = columns_[width_ - 1] - columns_[0];
-    const uint8_t* const bins = batch.bins + columns_[0];
+    const int64_t n_columns = batch.n_columns, last = places_[width_ - 1] - places_[0];
+    const uint8_t* const bins = batch.bins + places_[0];
     const Cell* const cells = batch.cells;
     const int64_t rows_ahead = RowsAhead();
     uint64_t load = load_;
@@ -119,7 +150,7 @@ class Counter {
     return Vectorized([&]() -> int64_t {
       const int64_t rest = width_ - Whole;
       int64_t place[kStrip];
-      for (int j = 0; j < width_ && !Dense; ++j) place[j] = columns_[j] - columns_[0];
+      for (int j = 0; j < width_ && !Dense; ++j) place[j] = places_[j] - places_[0];
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
       return EachRow<Dense>(batch, [&](const uint8_t* row, const Cell& cell) {
 #pragma GCC unroll 8
@@ -140,7 +171,7 @@ class Counter {
       const int64_t width = width_;
       Merging mergings[kStrip];
       int32_t places[kStrip];
-      for (int j = 0; j < width; ++j) mergings[j] = mergings_[j], places[j] = columns_[j] - columns_[0];
+      for (int j = 0; j < width; ++j) mergings[j] = fields_.mergings[j], places[j] = places_[j] - places_[0];
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
       return EachRow<false>(batch, [&](const uint8_t* row, const Cell& cell) {
 #pragma GCC unroll 4
@@ -151,8 +182,8 @@ class Counter {
 
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
-  const int32_t *columns_, *n_bins_;
-  const Merging* const mergings_;
+  const int32_t* const places_;
+  const Fields fields_;
   const int width_;
   Cumulative<S>* const out_;
   uint64_t load_;

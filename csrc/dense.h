@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "sapling.h"
@@ -17,18 +18,19 @@ class DenseSearch {
   static constexpr int kMostPartsForOne = 4;  // of a job, for one thread to add up
 
  public:
-  explicit DenseSearch(Sapling<S>& tree) : tree_(tree) {
-    for (int column : tree.sampler.columns()) {
-      if (tree.problem.Place(column) < 0) continue;
-      columns_.push_back(column);
-      places_.push_back(tree.problem.Place(column));
-      widths_.push_back(tree.problem.Width(column));
-    }
-    scan_cost_ = std::accumulate(widths_.begin(), widths_.end(), int64_t{0}) * (S + 2);
-    if (columns_.empty()) return;
+  explicit DenseSearch(Sapling<S>& tree)
+      : tree_(tree), apart_(tree.problem, DenseColumns(tree)), packed_(Layout::Packed(tree.problem, apart_.columns)),
+        layout_(packed_ ? *packed_ : apart_) {
+    if (apart_.columns.empty()) return;
+    scan_cost_ = std::accumulate(apart_.widths.begin(), apart_.widths.end(), int64_t{0}) * (S + 2);
     most_rows_merged_ = MostRowsMerged();
     least_rows_subtracted_ = LeastRowsSubtracted();
-    ChooseTable();
+    if (!layout_.FitsInACopy(tree.problem)) return;
+    layout_.CopiedTo(tree.space.compact);
+    tree.team.For(tree.partition.n_blocks(), tree.problem.n_rows * layout_.n_columns() / 8, [&](int64_t block) {
+      const int64_t first = tree.partition.first_row(block);
+      Compact(tree.problem, layout_, first, first + tree.partition.size(block), tree.space.compact);
+    });
   }
 
   // If not, both leaves are counted.
@@ -38,7 +40,7 @@ class DenseSearch {
 
   // Offers each pair's leaves their best splits.
   void Evaluate(const std::vector<Pair>& pairs) {
-    if (columns_.empty()) return;
+    if (apart_.columns.empty()) return;
     if (pairs[0].derived < 0 && tree_.root.sums) return EvaluateCountedRoot();
     std::vector<Pair> subtracted;
     std::vector<int> alone;
@@ -56,16 +58,24 @@ class DenseSearch {
   }
 
  private:
+  static std::vector<int32_t> DenseColumns(const Sapling<S>& tree) {
+    std::vector<int32_t> columns = tree.sampler.columns();
+    auto is_sparse = [&](int column) { return tree.problem.Place(column) < 0; };
+    columns.erase(std::remove_if(columns.begin(), columns.end(), is_sparse), columns.end());
+    return columns;
+  }
+
   // Subtraction spares counting the larger child, but needs every column's histogram, and keeps it for later. Where a
   // leaf samples few columns or the histograms would not stay in cache, small leaves are better off without.
   int64_t LeastRowsSubtracted() const {
     constexpr double kSmallerChild = 0.2, kScattered = 1.3;  // of the rows; the cost of counting columns that lie apart
     constexpr int64_t kBytesInCache = 8 << 20;
-    const double share = tree_.sampler.node_share(), bins = static_cast<double>(scan_cost_) / (S + 2) / columns_.size();
-    const int64_t n_cached = kBytesInCache / (columns_.size() * sizeof(Cumulative));  // leaves' histograms
+    const double share = tree_.sampler.node_share(), bins = static_cast<double>(scan_cost_) / (S + 2) / apart_.n_columns();
+    const int64_t n_cached = kBytesInCache / (apart_.n_columns() * sizeof(Cumulative));  // leaves' histograms
     const double summing = 1.5 * bins;  // a column, in counted cells
     const double keeping = n_cached >= tree_.problem.max_leaves ? 0.3 * bins : 100 + (n_cached ? 1 : 4) * bins;
-    const double saved = summing + keeping - 2 * share * summing, for_each_row = share * kScattered - kSmallerChild;
+    const double saved = summing + keeping - 2 * share * summing, fields = double(layout_.n_fields()) / apart_.n_columns();
+    const double for_each_row = share * kScattered - kSmallerChild * fields;
     return std::clamp(saved / std::max(for_each_row, 1e-3), 0.0, 1e9);
   }
 
@@ -73,20 +83,20 @@ class DenseSearch {
   int64_t MostRowsMerged() const {
     constexpr int64_t kRowsForACut = 4;
     int64_t n_cuts = 0;
-    for (int column : columns_) n_cuts += tree_.problem.IsCategorical(column) ? 0 : tree_.sampler.CutsNotTried(column);
-    return kRowsForACut * n_cuts / columns_.size();
+    for (int column : apart_.columns) n_cuts += tree_.problem.IsCategorical(column) ? 0 : tree_.sampler.CutsNotTried(column);
+    return kRowsForACut * n_cuts / apart_.n_columns();
   }
 
   void EvaluateCountedRoot() {
     const Root<S>& root = tree_.root;
-    const int64_t n_columns = columns_.size(), n_ranges = std::min<int64_t>(tree_.team.size(), n_columns);
+    const int64_t n_columns = apart_.n_columns(), n_ranges = std::min<int64_t>(tree_.team.size(), n_columns);
     std::vector<Split<S>> found(n_ranges);
     tree_.team.For(n_ranges, root.n_parts * scan_cost_, [&](int64_t range) {
       const int begin = range * n_columns / n_ranges, end = (range + 1) * n_columns / n_ranges;
       for (int i = begin; i < end; ++i) {
-        const Cumulative* const parts = root.sums + tree_.problem.Place(columns_[i]);
+        const Cumulative* const parts = root.sums + tree_.problem.Place(layout_.columns[i]);
         Cumulative& sums = Histogram(0)[i] = parts[0];
-        for (int64_t p = 1; p < root.n_parts; ++p) sums.template Add<1>(parts[p * tree_.problem.n_dense], widths_[i]);
+        for (int64_t p = 1; p < root.n_parts; ++p) sums.template Add<1>(parts[p * tree_.problem.n_dense], Width(i));
       }
       found[range] = Search(0, begin, end);
     });
@@ -95,7 +105,7 @@ class DenseSearch {
 
   // Counts each leaf's sampled columns from its own rows, and keeps nothing.
   void EvaluateAlone(const std::vector<int>& leaves) {
-    const int64_t n_columns = columns_.size(), n_threads = tree_.team.size();
+    const int64_t n_columns = apart_.n_columns(), n_threads = tree_.team.size();
     const int64_t n_ranges = std::min(CeilDiv(2 * n_threads - 1, leaves.size()), CeilDiv(n_columns, 8));
     int64_t cost = 0;
     for (int leaf : leaves) cost += (CountingCost(leaf, n_columns) + scan_cost_) * tree_.sampler.node_share();
@@ -119,15 +129,16 @@ class DenseSearch {
       Merging mergings[kStrip];
       int size = 0;
       for (; i < end && size < kStrip; ++i) {
-        columns[size] = columns_[i], places[size] = places_[i], widths[size] = widths_[i];
-        size += tree_.sampler.IsOpen(leaf, columns_[i]);
+        columns[size] = apart_.columns[i], places[size] = apart_.places[i], widths[size] = apart_.widths[i];
+        size += tree_.sampler.IsOpen(leaf, apart_.columns[i]);
       }
       for (int k = 0; k < size && merges; ++k) {
         if (problem.IsCategorical(columns[k])) continue;
         mergings[k] = Merging(tree_.sampler.Cuts(leaf, columns[k]));
         widths[k] = mergings[k](problem.BinCount(columns[k]) - 1) / 8 * 8 + 8;
       }
-      if (size > 0) Count(index, places, widths, merges ? mergings : nullptr, size, 0, tree_.partition.n_blocks(), sums);
+      const Fields fields = {size, places, widths, nullptr, nullptr, merges ? mergings : nullptr};
+      if (size > 0) Count(apart_, fields, index, 0, tree_.partition.n_blocks(), sums);
       for (int k = 0; k < size; ++k) {
         if (mergings[k].shift == 0) {
           tree_.Try(finder, leaf, columns[k], sums[k]);
@@ -150,28 +161,33 @@ class DenseSearch {
     uint32_t gap = kBins;
     for (int64_t block = 0; block < partition.n_blocks(); ++block) {
       const Partition::Run run = partition.run(leaf, block, Partition::kCounted);
-      const uint8_t* const bins = bins_ + partition.first_row(block) * row_width_ + place;
+      const uint8_t* const bins = apart_.bins + partition.first_row(block) * apart_.row_width + place;
       const uint16_t* const rows = partition.rows(block, run);
-      for (int i = 0; i < run.size; ++i) gap = std::min<uint32_t>(gap, bins[rows[i] * row_width_] - cut - 1);
+      for (int i = 0; i < run.size; ++i) gap = std::min<uint32_t>(gap, bins[rows[i] * apart_.row_width] - cut - 1);
     }
     return cut + 1 + gap;
   }
 
-  // One pair on one strip of columns. A large job is counted in parts.
+  // One pair on one strip of fields, which hold the columns from `begin` to `end`. A large job is counted in parts.
   struct Job {
     Pair pair;
-    int begin, end, n_parts, first_part;
+    Fields fields;
+    int begin, end, n_parts, first_spare;  // the last is among the columns of `Workspace::parts`
     std::atomic<int> unfinished;
     std::array<Split<S>, 2> best;
+
+    int n_spare() const { return (n_parts - 1) * (end - begin); }
   };
 
   std::vector<Job> JobsOnStrips(const std::vector<Pair>& pairs, int least_strips) const {
-    const int n_columns = columns_.size(), n_strips = std::max<int>(CeilDiv(n_columns, kStrip), least_strips);
+    const int n_fields = layout_.n_fields(), n_strips = std::max<int>(CeilDiv(n_fields, kStrip), least_strips);
     std::vector<Job> jobs(pairs.size() * n_strips);
     for (size_t j = 0; j < jobs.size(); ++j) {
+      const int first = j % n_strips * n_fields / n_strips, end = (j % n_strips + 1) * n_fields / n_strips;
       jobs[j].pair = pairs[j / n_strips];
-      jobs[j].begin = j % n_strips * n_columns / n_strips;
-      jobs[j].end = (j % n_strips + 1) * n_columns / n_strips;
+      jobs[j].fields = {end - first, &layout_.places[first], &layout_.widths[first], &layout_.firsts[first], layout_.radices.data()};
+      jobs[j].begin = layout_.firsts[first];
+      jobs[j].end = layout_.firsts[end];
     }
     return jobs;
   }
@@ -179,12 +195,12 @@ class DenseSearch {
   bool IsWorthSweeping(const std::vector<Pair>& pairs) const {
     constexpr int64_t kBytesInCache = 12 << 20, kRowsForOneCounted = 5, kLeastRowsInAPart = 2048, kMostJobs = 16;
     const int64_t n_rows = tree_.problem.n_rows, n_threads = tree_.team.size();
-    const int64_t n_jobs = pairs.size() * CeilDiv(columns_.size(), kStrip);
+    const int64_t n_jobs = pairs.size() * CeilDiv(layout_.n_fields(), kStrip);
     int64_t n_counted = 0;
     for (const Pair& pair : pairs) n_counted += RowCount(pair.counted);
-    const bool misses_cache = n_rows * (row_width_ + int64_t{sizeof *tree_.root.cells}) > kBytesInCache;
+    const bool misses_cache = n_rows * (layout_.row_width + int64_t{sizeof *tree_.root.cells}) > kBytesInCache;
     const bool shares_lines = n_jobs > 1 && n_counted * kRowsForOneCounted >= n_rows;
-    const bool has_room = n_jobs <= kMostJobs && n_jobs * (n_threads - 1) <= tree_.problem.SpareParts();
+    const bool has_room = n_jobs <= kMostJobs && int64_t(pairs.size()) * layout_.n_columns() * (n_threads - 1) <= SpareColumns(tree_.problem);
     const bool is_shared_out = tree_.partition.n_blocks() >= 4 * n_threads && n_counted >= kLeastRowsInAPart * n_jobs * n_threads;
     return misses_cache && shares_lines && has_room && is_shared_out;
   }
@@ -194,15 +210,14 @@ class DenseSearch {
   void SweepPairs(const std::vector<Pair>& pairs) {
     const int n_threads = tree_.team.size();
     std::vector<Job> jobs = JobsOnStrips(pairs, 1);
-    for (size_t j = 0; j < jobs.size(); ++j) jobs[j].n_parts = n_threads, jobs[j].first_part = j * (n_threads - 1);
+    int n_spare = 0;
+    for (Job& job : jobs) job.n_parts = n_threads, job.first_spare = n_spare, n_spare += job.n_spare();
     std::atomic<int64_t> unclaimed{0};
     tree_.team.For(n_threads, tree_.problem.n_rows, [&](int64_t part) {
       std::deque<Counter<S>> counters;
-      for (const Job& job : jobs) {
-        counters.emplace_back(&places_[job.begin], &widths_[job.begin], nullptr, job.end - job.begin, SumsOf(job, part));
-      }
+      for (const Job& job : jobs) counters.emplace_back(job.fields, SumsOf(job, part));
       for (int64_t block; (block = unclaimed++) < tree_.partition.n_blocks();) {
-        for (size_t j = 0; j < jobs.size(); ++j) counters[j].Add(RowsOf(jobs[j].pair.counted, block));
+        for (size_t j = 0; j < jobs.size(); ++j) counters[j].Add(RowsOf(layout_, jobs[j].pair.counted, block));
       }
       for (Counter<S>& counter : counters) counter.Flush();
     });
@@ -210,20 +225,20 @@ class DenseSearch {
   }
 
   std::vector<Job> JobsFor(const std::vector<Pair>& pairs, int64_t cost) const {
-    const int n_columns = columns_.size(), n_threads = tree_.team.size();
+    const int n_fields = layout_.n_fields(), n_threads = tree_.team.size();
     // Few rows are shared out by column, as parts would each have to clear and sum a whole histogram.
     const bool by_column = cost < 16 * scan_cost_ * n_threads && cost > 8000;
-    std::vector<Job> jobs = JobsOnStrips(pairs, by_column ? std::min<int64_t>(CeilDiv(n_threads, pairs.size()), n_columns) : 1);
+    std::vector<Job> jobs = JobsOnStrips(pairs, by_column ? std::min<int64_t>(CeilDiv(n_threads, pairs.size()), n_fields) : 1);
     const int64_t n_strips = jobs.size() / pairs.size();
     const int64_t share = std::max<int64_t>(cost / (n_threads == 1 ? 1 : 2 * n_threads), 1);
-    int used_parts = 0;
+    int n_spare = 0;
     for (Job& job : jobs) {
-      const int64_t counting = CountingCost(job.pair.counted, job.end - job.begin);
+      const int64_t counting = CountingCost(job.pair.counted, job.fields.size);
       job.n_parts = std::min({CeilDiv(counting, share), counting * n_strips / (4 * scan_cost_), tree_.partition.n_blocks(),
-                              int64_t{tree_.problem.SpareParts() - used_parts + 1}});
+                              (SpareColumns(tree_.problem) - n_spare) / (job.end - job.begin) + 1});
       job.unfinished = job.n_parts = std::max(job.n_parts, 1);
-      job.first_part = used_parts;
-      used_parts += job.n_parts - 1;
+      job.first_spare = n_spare;
+      n_spare += job.n_spare();
     }
     return jobs;
   }
@@ -232,7 +247,7 @@ class DenseSearch {
   // parts the other threads would wait long for that one, so then they all share it, a column each.
   void EvaluatePairs(const std::vector<Pair>& pairs) {
     int64_t cost = 0;
-    for (const Pair& pair : pairs) cost += CountingCost(pair.counted, columns_.size()) + scan_cost_;
+    for (const Pair& pair : pairs) cost += CountingCost(pair.counted, layout_.n_fields()) + scan_cost_;
     std::vector<Job> jobs = JobsFor(pairs, cost);
     std::vector<std::pair<Job*, int>> parts;
     for (Job& job : jobs) {
@@ -248,8 +263,7 @@ class DenseSearch {
     tree_.team.For(parts.size(), cost, [&](int64_t t) {
       Job& job = *parts[t].first;
       const int part = parts[t].second;
-      Count(job.pair.counted, &places_[job.begin], &widths_[job.begin], nullptr, job.end - job.begin, part * n_blocks / job.n_parts,
-            (part + 1) * n_blocks / job.n_parts, SumsOf(job, part));
+      Count(layout_, job.fields, job.pair.counted, part * n_blocks / job.n_parts, (part + 1) * n_blocks / job.n_parts, SumsOf(job, part));
       if (job.n_parts <= kMostPartsForOne && --job.unfinished == 0) job.best = Finish(job, job.begin, job.end);
     });
     for (const Job& job : jobs) tree_.Offer(job.pair, job.best);
@@ -270,7 +284,7 @@ class DenseSearch {
   }
 
   Cumulative* SumsOf(const Job& job, int part) const {
-    return part ? tree_.space.parts + (job.first_part + part - 1) * kStrip : Histogram(job.pair.counted) + job.begin;
+    return part ? tree_.space.parts + job.first_spare + (part - 1) * (job.end - job.begin) : Histogram(job.pair.counted) + job.begin;
   }
 
   // Completes both histograms of a counted job on some of its columns, and searches those.
@@ -279,8 +293,8 @@ class DenseSearch {
       const Pair pair = job.pair;
       for (int i = begin; i < end; ++i) {
         Cumulative& counted = Histogram(pair.counted)[i];
-        for (int p = 1; p < job.n_parts; ++p) counted.template Add<1>(SumsOf(job, p)[i - job.begin], widths_[i]);
-        if (pair.derived >= 0) Histogram(pair.derived)[i].template Add<-1>(counted, widths_[i]);
+        for (int p = 1; p < job.n_parts; ++p) counted.template Add<1>(SumsOf(job, p)[i - job.begin], Width(i));
+        if (pair.derived >= 0) Histogram(pair.derived)[i].template Add<-1>(counted, Width(i));
       }
       std::array<Split<S>, 2> best;
       for (int side = 0; side < 1 + (pair.derived >= 0); ++side) best[side] = Search(side ? pair.derived : pair.counted, begin, end);
@@ -288,43 +302,29 @@ class DenseSearch {
     });
   }
 
-  void ChooseTable() {
-    const Problem& problem = tree_.problem;
-    const int64_t width = CeilDiv(columns_.size(), 8) * 8;
-    bins_ = problem.bins;
-    row_width_ = problem.n_dense;
-    if (!problem.columns || width > MostCompactColumns(problem.n_dense)) return;
-    tree_.team.For(tree_.partition.n_blocks(), problem.n_rows * width / 8, [&](int64_t block) {
-      const int64_t first = tree_.partition.first_row(block), end = first + tree_.partition.size(block);
-      Compact(problem.columns, problem.n_rows, places_, first, end, tree_.space.compact, width);
-    });
-    bins_ = tree_.space.compact;
-    row_width_ = width;
-    std::iota(places_.begin(), places_.end(), 0);
-  }
+  int Width(int index) const { return CeilDiv(layout_.radices[index], 8) * 8; }
 
-  Cumulative* Histogram(int leaf) const { return tree_.space.histograms + tree_.leaves[leaf].histogram * columns_.size(); }
+  Cumulative* Histogram(int leaf) const { return tree_.space.histograms + tree_.leaves[leaf].histogram * apart_.n_columns(); }
 
   int64_t RowCount(int leaf) const { return std::max(tree_.leaves[leaf].n_rows(), 0); }
   int64_t CountingCost(int leaf, int width) const { return RowCount(leaf) * (width + 4) / 2; }
 
-  // The running sums of one leaf's rows in some blocks, on the `size` columns at `places`.
-  void Count(int leaf, const int32_t* places, const int32_t* widths, const Merging* mergings, int size,
-             int64_t first_block, int64_t end_block, Cumulative* out) {
-    Counter<S> counter(places, widths, mergings, size, out);
-    counter.Expect(RowsOf(leaf, first_block));
+  // The running sums of one leaf's rows in some blocks.
+  void Count(const Layout& layout, const Fields& fields, int leaf, int64_t first_block, int64_t end_block, Cumulative* out) const {
+    Counter<S> counter(fields, out);
+    counter.Expect(RowsOf(layout, leaf, first_block));
     for (int64_t block = first_block; block < end_block; ++block) {
-      if (block + 2 < end_block) Prefetch(RowsOf(leaf, block + 2).rows);
-      if (block + 1 < end_block) counter.Expect(RowsOf(leaf, block + 1));
-      counter.Add(RowsOf(leaf, block));
+      if (block + 2 < end_block) Prefetch(RowsOf(layout, leaf, block + 2).rows);
+      if (block + 1 < end_block) counter.Expect(RowsOf(layout, leaf, block + 1));
+      counter.Add(RowsOf(layout, leaf, block));
     }
     counter.Flush();
   }
 
-  typename Counter<S>::Batch RowsOf(int leaf, int64_t block) const {
+  typename Counter<S>::Batch RowsOf(const Layout& layout, int leaf, int64_t block) const {
     const Partition::Run run = tree_.partition.run(leaf, block, Partition::kCounted);
     const int64_t first = tree_.partition.first_row(block);
-    return {bins_ + first * row_width_, row_width_, tree_.root.cells + first, tree_.partition.rows(block, run), run.size};
+    return {layout.bins + first * layout.row_width, layout.row_width, tree_.root.cells + first, tree_.partition.rows(block, run), run.size};
   }
 
   Split<S> Search(int index, int begin, int end) const {
@@ -332,15 +332,16 @@ class DenseSearch {
     if (!leaf.can_split) return {};
     SplitFinder<S> finder = tree_.Finder(leaf);
     for (int i = begin; i < end; ++i) {
-      if (tree_.sampler.IsOpen(leaf, columns_[i])) tree_.Try(finder, leaf, columns_[i], Histogram(index)[i]);
+      if (tree_.sampler.IsOpen(leaf, layout_.columns[i])) tree_.Try(finder, leaf, layout_.columns[i], Histogram(index)[i]);
     }
     return finder.best;
   }
 
   Sapling<S>& tree_;
-  std::vector<int32_t> columns_, places_, widths_;  // places: in `bins_`
-  const uint8_t* bins_;                             // the row-major table that histograms are counted from
-  int64_t row_width_, scan_cost_, least_rows_subtracted_ = 0, most_rows_merged_;
+  Layout apart_;  // a field for each column, as a leaf that counts only some of them needs
+  std::optional<Layout> packed_;
+  Layout& layout_;  // the better of the two, whose order the histograms have
+  int64_t scan_cost_ = 0, least_rows_subtracted_ = 0, most_rows_merged_ = 0;
 };
 
 }  // namespace jaxboost

@@ -43,9 +43,6 @@ struct Problem {
   Entries entries;
   const Settings& settings;
 
-  // Histograms of a strip, for threads that share the counting of a leaf.
-  int SpareParts() const { return 8 * n_threads; }
-
   // Whether every leaf can have a sum for each distinct entry, with time and memory still in proportion to the entries.
   bool SearchesByCode() const {
     constexpr int64_t kCodesForAnEntry = 4;
@@ -92,10 +89,8 @@ struct Leaf {
 
   int32_t n_rows() const { return total.of[Sums<S>::kCount]; }
 
-  // Of equal splits, that on the first column is kept, in whatever order they are found.
   void Offer(const Split<S>& split) {
-    const bool better = split.gain > best.gain || (split.gain == best.gain && split.column < best.column);
-    if (split.column >= 0 && better) best = split;
+    if (split.column >= 0 && best.IsBeatenBy(split.gain, split.column)) best = split;
   }
 };
 

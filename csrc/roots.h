@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "counter.h"
+#include "layout.h"
 #include "problem.h"
 #include "quantize.h"
 
@@ -161,7 +162,9 @@ class Roots {
     int64_t n_bins = 0;
     for (int column : columns_) n_bins += problem_.BinCount(column);
     if (n_cells < kLeastCells || (batch_size_ == 1 && n_bins <= kBinsInCache)) return false;
-    const double own_share = ShareActive() * std::fmin(problem_.settings["colsample_bytree"], 1);
+    const std::optional<Layout> packed = Layout::Packed(problem_, columns_);
+    const double fields_for_a_column = packed ? double(packed->n_fields()) / packed->n_columns() : 1;
+    const double own_share = ShareActive() * std::fmin(problem_.settings["colsample_bytree"], 1) * fields_for_a_column;
     return (batch_size_ == 1 ? kCostOfOne : kCostOfAGroup * CeilDiv(batch_size_, kLanes)) < batch_size_ * own_share;
   }
 

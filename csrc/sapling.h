@@ -13,6 +13,9 @@
 
 namespace jaxboost {
 
+// Columns' histograms, for threads that share the counting of a leaf.
+inline int64_t SpareColumns(const Problem& problem) { return 8 * kStrip * problem.n_threads; }
+
 // Carves up one call's scratch memory. Pages that a tree does not reach are never touched.
 template <int S>
 struct Workspace {
@@ -21,10 +24,10 @@ struct Workspace {
     Take(rows, problem.n_rows + kAhead);
     Take(spare, problem.n_rows);
     Take(bits, Partition::WordsOfBits(problem.n_rows));
-    Take(parts, problem.SpareParts() * kStrip);
+    Take(parts, SpareColumns(problem));
     Take(histograms, problem.max_leaves * problem.n_dense);
     Take(sides, problem.SearchesByCode() ? (problem.max_leaves + problem.n_threads) * (S + 2) * (2 * problem.entries.n_coded + 16) : 0);
-    Take(compact, problem.columns ? problem.n_rows * MostCompactColumns(problem.n_dense) : 0);
+    Take(compact, problem.n_rows * Layout::MostBytesInARow(problem));
   }
 
   static size_t Bytes(const Problem& problem) { return Workspace(0, problem).end + 64; }

@@ -18,6 +18,9 @@ struct Split {
   Sums<S> left = {};
   uint8_t left_bins[kBins / 8] = {};
 
+  // Of equal splits, that on the first column is kept, in whatever order they are found.
+  bool IsBeatenBy(float other_gain, int other_column) const { return other_gain > gain || (other_gain == gain && other_column < column); }
+
   bool GoesLeft(int bin) const { return left_bins[bin / 8] >> (bin % 8) & 1; }
   void Send(int bin, bool to_left) { left_bins[bin / 8] = (left_bins[bin / 8] & ~(1 << bin % 8)) | to_left << bin % 8; }
 
@@ -139,7 +142,7 @@ class SplitFinder {
     else if (missing || cuts.spacing > 1) score_all(std::false_type(), std::false_type());
     else score_all(std::false_type(), std::true_type());
     const float gain = node.Gain(top, cost);
-    if (top == 0 || !(gain > best.gain)) return -1;
+    if (top == 0 || !best.IsBeatenBy(gain, column)) return -1;
     const int cut = std::find(score + begin, score + end, top) - score;
     best.gain = gain;
     best.column = column;
