@@ -89,6 +89,19 @@ def strings(n):
     return fits(frame, y)[0], lambda: lgb.LGBMRegressor(**THEIRS).fit(frame.astype(categories), y)
 
 
+def dummies(n):
+    """A frame from `pandas.get_dummies`, of six categories with 5 to 100 levels."""
+    X, y = table(n)
+    levels = (pd.DataFrame(X[:, :6]).rank(pct=True) * (5, 8, 12, 30, 50, 100)).astype(int).astype(str)
+    return fits(pd.get_dummies(levels), y)
+
+
+def small_integers(n):
+    """An array of bytes, with five values in each column."""
+    X, y = table(n)
+    return fits(np.digitize(X, [-1, -0.3, 0.3, 1]).astype(np.uint8), y)
+
+
 def short_and_wide(n):
     """100 rows, with a tenth as many columns as the other jobs have rows."""
     return fits(*workloads.synthetic("squared", 100, n // 10))
@@ -169,9 +182,9 @@ def to_dataframe(n):
 JOBS = {
     job.__name__: job
     for job in (
-        default_fit, cross_validation, auc_on_an_eval_set, sampling, weights_and_monotone, strings, short_and_wide,
-        lambda_rank, four_rates_under_vmap, refit, staged_prediction, leaves, dependence, save_and_load, to_treelite,
-        to_dataframe,
+        default_fit, cross_validation, auc_on_an_eval_set, sampling, weights_and_monotone, strings, dummies,
+        small_integers, short_and_wide, lambda_rank, four_rates_under_vmap, refit, staged_prediction, leaves,
+        dependence, save_and_load, to_treelite, to_dataframe,
     )
 }  # fmt: skip
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 import jaxboost as jb
 from jaxboost.data.binner import Binner
-from jaxboost.data.columns import open_table
+from jaxboost.data.opening import open_table
 from jaxboost.kernels.interface import Structure
 from jaxboost.trees.forest import Forest
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxboost import limits
 from jaxboost.data.binner import naming
-from jaxboost.data.columns import Column, Columns, as_narwhals, open_table
+from jaxboost.data.columns import Column, as_narwhals
+from jaxboost.data.opening import Columns, open_table
 from jaxboost.data.parts import EvalSet, Source, Values, as_arrays, joined, open_features
 
 Batch = tuple[Columns, Values]
@@ -119,7 +120,7 @@ def _write(table: Columns, file: IO[bytes]) -> None:
     """Pickling is safe here: the file has no name, and only this process reads it."""
     if table.matrix is not None and table.keys is None:
         content: Any = table.matrix
-    elif table.stored is not None:
+    elif table.stored is not None and table.keys is None:
         content = table.stored()
     else:
         content = [_column(table, index) for index in range(table.n_columns)]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.data.columns import EXACT_IN_FLOAT, Column, Columns, as_floats, missing_rows, open_table
+from jaxboost.data.columns import EXACT_IN_FLOAT, Column, as_floats, missing_rows
 from jaxboost.data.features import (
     LEVELS_PER_COLUMN,
     CategoryFeature,
@@ -26,6 +27,7 @@ from jaxboost.data.features import (
 )
 from jaxboost.data.levels import fold
 from jaxboost.data.messages import columns_called, warn
+from jaxboost.data.opening import Columns, open_table
 from jaxboost.data.stored import fit_numbers
 from jaxboost.kernels import host
 from jaxboost.kernels.sparse import Bins, SparseBins, by_rows, nonzero_cells
@@ -117,9 +119,13 @@ class Binner:
         sample = sample_rows(table.n_rows, rows)
         coded = {position(key, table.keys, table.n_columns, "categorical_features") for key in categorical}
 
+        reading = threading.Lock()  # a frame's library may not allow two threads at once
+
         def fit_one(index: int) -> Feature:
             with naming(table, index):
-                column = for_fitting(table.read(index), index in coded)
+                with reading:
+                    column = table.read(index)
+                column = for_fitting(column, index in coded)
                 return fit_feature(column, chosen, chosen if sample is None else sample, value_bins(max_bin))
 
         features: list[Feature]
@@ -127,7 +133,7 @@ class Binner:
             features = list(fit_numbers(_as_floats(stored), value_bins(max_bin)))
             for index in coded | _columns_past_floats(stored):
                 features[index] = fit_one(index)
-        elif table.keys is None and table.matrix is not None and table.n_rows >= _ROWS_WORTH_THREADS:
+        elif table.n_rows >= _ROWS_WORTH_THREADS:
             features = thread_map(fit_one, range(table.n_columns))
         else:
             features = list(map(fit_one, range(table.n_columns)))
@@ -278,8 +284,9 @@ class Binner:
 
     def _bin_stored(self, table: Columns, report: LevelReport | None) -> SparseBins:
         assert table.stored is not None
-        self.check_width(table.n_columns)
-        matrix, n_columns = _as_floats(table.stored()), len(self.source)
+        places, matrix, n_columns = self.match(table), _as_floats(table.stored()), len(self.source)
+        if table.keys and list(places) != list(range(table.n_columns)):
+            matrix = matrix[:, places].sorted_indices()
         columns = matrix.indices
         if n_columns > len(self.features):
             columns = np.searchsorted(self.source, np.arange(len(self.features)))[columns]
@@ -293,7 +300,7 @@ class Binner:
         others = np.flatnonzero(~self._holds_floats).tolist()
         their_columns = np.flatnonzero(~self._holds_floats[self.source])
         their_bins = np.empty((table.n_rows, len(their_columns)), np.uint8)
-        self._bin_each(table, others, others, their_bins, report)
+        self._bin_each(table, others, [places[index] for index in others], their_bins, report)
         return SparseBins(stored, self.zero_bins).with_columns(their_columns, their_bins)
 
     def _bin_each(
@@ -338,10 +345,11 @@ def _as_floats(matrix: "csr_array") -> "csr_array":
 
 
 def _columns_past_floats(matrix: "csr_array") -> set[int]:
-    """Those with integers that float64 would merge."""
-    if matrix.dtype not in (np.int64, np.uint64):
+    """Those that may have integers which float64 merges."""
+    if matrix.dtype.itemsize < 8:
         return set()
-    return set(np.unique(matrix.indices[(matrix.data > EXACT_IN_FLOAT) | (matrix.data < -EXACT_IN_FLOAT)]).tolist())
+    is_past = (matrix.data >= EXACT_IN_FLOAT) | (matrix.data <= -EXACT_IN_FLOAT)
+    return set(np.unique(matrix.indices[is_past & np.isfinite(matrix.data)]).tolist())
 
 
 def _lacking(absent: Sequence[str], keys: Sequence[str]) -> str:

@@ -1,26 +1,19 @@
-"""Reading arrays, frames and sparse matrices one column at a time, with no loss of meaning."""
+"""Reading a column of an array or a frame, with no loss of meaning."""
 
 import dataclasses
 import datetime
-import functools
 import math
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jaxboost.kernels.sparse import by_rows, nonzero_cells
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
-_FEW_ROWS = 4096
+FEW_ROWS = 4096
 _MOST_LEVELS_READ = 1000  # of a categorical with fewer rows; past this it is quicker to find those that are used
-_LEAST_CELLS_SCANNED, _LEAST_COLUMNS_SCANNED = 2**20, 32  # in a smaller array, skipping the zeros saves little
 EXACT_IN_FLOAT = 2**53
 NOT_A_TIME = np.iinfo(np.int64).min
 
@@ -61,101 +54,6 @@ class Times:
 Column = Numbers | Times | Labels
 
 
-@dataclass(frozen=True)
-class Columns:
-    """A table of any kind."""
-
-    n_rows: int
-    n_columns: int
-    read: Callable[[int], Column]
-    names: tuple[str, ...] | None = None
-    matrix: np.ndarray | None = None  # the whole table as floats, where that is to hand
-    numbering: tuple[str, ...] | None = None  # a frame's column labels as text, if they are integers and so not names
-    stored: "Callable[[], csr_array] | None" = None  # if it is mostly zeros, its other cells, once each and in order
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether it was given without its zeros."""
-        return self.stored is not None and self.matrix is None
-
-    @property
-    def keys(self) -> tuple[str, ...] | None:
-        """What tells the columns apart, other than their order."""
-        return self.names or self.numbering
-
-    def name(self, index: int) -> str:
-        """How a message refers to a column."""
-        if self.names:
-            return repr(self.names[index])
-        return self.numbering[index] if self.numbering else str(index)
-
-
-def open_table(X: Any) -> Columns:
-    """Wrap a 2-D array, a pandas, polars or Arrow frame, or a SciPy sparse matrix."""
-    if not isinstance(X, np.ndarray):
-        if (frame := as_narwhals(X, "frame")) is not None:
-            return _open_frame(frame)
-        sparse = sys.modules.get("scipy.sparse")
-        if sparse is not None and sparse.issparse(X) and X.ndim == 2:
-            return _open_sparse(X)
-    array = _as_array(X)
-    if array.ndim != 2:
-        raise ValueError(
-            f"X must be a data frame or a 2-D array of rows by features, but this {type(X).__name__} has shape "
-            f"{array.shape}.{_how_to_make_a_table(X, array.ndim)}"
-        )
-    matrix = array if array.dtype in (np.float32, np.float64) else None
-    stored = functools.cache(lambda: nonzero_cells(array)) if matrix is not None and _is_mostly_zeros(array) else None
-    return Columns(len(array), array.shape[1], lambda index: read_array(array[:, index]), matrix=matrix, stored=stored)
-
-
-def _is_mostly_zeros(array: np.ndarray) -> bool:
-    if array.size < _LEAST_CELLS_SCANNED or array.shape[1] < _LEAST_COLUMNS_SCANNED:
-        return False
-    rows, columns = np.random.default_rng(0).integers(array.shape, size=(1000, 2)).T
-    return bool((array[rows, columns] != 0).mean() < 0.1)
-
-
-def _open_sparse(X: Any) -> Columns:
-    @functools.cache
-    def stored() -> "csr_array":
-        given = X.tocsr()
-        try:
-            matrix = by_rows(given.data, given.indices, given.indptr, X.shape[1])
-            matrix.check_format(full_check=True)  # native code follows the indices
-        except ValueError as error:
-            raise ValueError(f"X is not a valid sparse matrix: {error}.") from None
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
-        return matrix
-
-    by_column = functools.cache(lambda: stored().tocsc())
-
-    def read(index: int) -> Column:
-        entries, values = slice(*by_column().indptr[index : index + 2]), np.zeros(X.shape[0], X.dtype)
-        values[by_column().indices[entries]] = by_column().data[entries]
-        return read_array(values)
-
-    return Columns(X.shape[0], X.shape[1], read, stored=stored if X.dtype.kind in "biuf" else None)
-
-
-def _how_to_make_a_table(X: Any, ndim: int) -> str:
-    if isinstance(X, dict):
-        return " Make a frame of it, as in pandas.DataFrame(X) for columns or pandas.DataFrame([X]) for one row."
-    if hasattr(X, "to_frame"):
-        return " Use X.to_frame() for one feature, or take one row as a frame, as in frame[i : i + 1]."
-    return " Reshape your data with X.reshape(-1, 1) for one feature or X.reshape(1, -1) for one row." * (ndim == 1)
-
-
-def _as_array(X: Any) -> np.ndarray:
-    if np.ma.isMaskedArray(X):
-        return X.filled(np.nan) if X.dtype.kind == "f" else np.where(np.ma.getmaskarray(X), np.array(None), X.data)
-    array = np.asarray(X)
-    # NumPy turns a list's numbers into text when text stands beside them.
-    return np.array(X, dtype=object) if isinstance(X, list | tuple) and array.dtype.kind == "U" else array
-
-
 def as_narwhals(data: Any, kind: str) -> Any:
     """`data` as a narwhals "frame" or "series", or None if it is not one."""
     if not any(name in sys.modules for name in ("pandas", "polars", "pyarrow")):
@@ -173,42 +71,40 @@ def as_narwhals(data: Any, kind: str) -> Any:
     return wrapped if isinstance(wrapped, nw.DataFrame if kind == "frame" else nw.Series) else None
 
 
-def _open_frame(frame: Any) -> Columns:
-    keys = frame.columns
-    names = tuple(map(str, keys))
-    if len(set(names)) < len(names):
-        raise ValueError(f"X has several columns called {max(names, key=names.count)!r}. Give each its own name.")
-    matrix = None
-    if frame.implementation.is_pandas() and len(frame) <= _FEW_ROWS:  # pandas is slow to hand over a column
-        native = frame.to_native()
-        if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in native.dtypes):
-            matrix = native.to_numpy(np.float64)
-    table = Columns(len(frame), len(names), lambda index: read_series(frame.get_column(keys[index])), names, matrix)
-    if keys and all(isinstance(key, numbers.Integral) for key in keys):
-        return dataclasses.replace(table, names=None, numbering=names)
-    return table
-
-
 def as_numpy(data: Any) -> np.ndarray:
     """An array, a list or a series as an array."""
     if (series := as_narwhals(data, "series")) is None:
         return np.asarray(data)
-    return np.array(series.to_list(), object) if _is_too_wide(series) else np.asarray(series.to_numpy())
+    return np.array(series.to_list(), object) if is_too_wide(series) else np.asarray(series.to_numpy())
 
 
-def _is_too_wide(series: Any) -> bool:
+def is_too_wide(series: Any) -> bool:
     """Whether a narwhals series holds integers that NumPy has no type for."""
     import narwhals as nw
 
     return series.dtype in (nw.Int128, nw.UInt128)
 
 
+def pandas_numbers(series: Any) -> Any:
+    """The NumPy array of numbers or the `SparseArray` behind a narwhals series of pandas', or else None.
+
+    Asking narwhals for their type and missing values takes longer than reading them.
+    """
+    if not series.implementation.is_pandas():
+        return None
+    native = series.to_native()
+    is_plain = isinstance(native.dtype, np.dtype | sys.modules["pandas"].SparseDtype) and native.dtype.kind in "biuf"
+    return native.values if is_plain else None
+
+
 def read_series(series: Any) -> Column:
     """Read a narwhals series."""
     import narwhals as nw
 
+    if (values := pandas_numbers(series)) is not None:
+        return read_array(np.asarray(values))
     dtype = series.dtype
-    if dtype.is_integer() and not _is_too_wide(series):
+    if dtype.is_integer() and not is_too_wide(series):
         if not series.null_count():
             return read_array(series.to_numpy())
         return Numbers(_widen(series.fill_null(0).to_numpy()), series.is_null().to_numpy())
@@ -221,7 +117,7 @@ def read_series(series: Any) -> Column:
     if series.implementation.is_pandas() and series.to_native().dtype.name == "category":
         return _read_pandas_categorical(series.to_native().array)
     is_text = dtype in (nw.String, nw.Categorical, nw.Enum) and getattr(series.to_native(), "dtype", None) != object  # noqa: E721
-    if is_text and len(series) > _FEW_ROWS and series.null_count() < len(series):
+    if is_text and len(series) > FEW_ROWS and series.null_count() < len(series):
         return _read_text(series, declared=dtype != nw.String)
     values = series.to_list()
     for row in np.flatnonzero(series.is_null().to_numpy()):

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboost.data.binner import Binner, Encoded, LevelReport, naming
-from jaxboost.data.columns import as_floats, missing_rows, open_table
+from jaxboost.data.columns import as_floats, missing_rows
 from jaxboost.data.features import LEVELS_PER_COLUMN, CategoryFeature, Feature, TimeFeature, bin_counts
 from jaxboost.data.levels import UNSEEN
+from jaxboost.data.opening import open_table
 from jaxboost.kernels import host
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -41,7 +42,7 @@ def level_codes(feature: CategoryFeature) -> np.ndarray:
 def encode(binner: Binner, X: Any) -> Encoded:
     """A table as one float64 matrix."""
     table, report = open_table(X), LevelReport()
-    if table.stored is not None and binner.all_floats:
+    if table.stored is not None and table.keys is None and binner.all_floats:
         binner.check_width(table.n_columns)
         return Encoded(table.stored().astype(np.float64).toarray())
     out = np.empty((table.n_rows, len(binner.features)))

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxboost import limits
-from jaxboost.data.columns import Columns, as_numpy, open_table
+from jaxboost.data.columns import as_numpy
+from jaxboost.data.opening import Columns, open_table
 from jaxboost.data.targets import read_group, read_numbers, read_offset, read_target, read_weight
 from jaxboost.parallel.processes import Processes
 

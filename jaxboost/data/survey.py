@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboost.data.binner import Binner, naming, position, sample_rows, value_bins
-from jaxboost.data.columns import Column, Columns, Labels, Level, Numbers, Times, missing_rows, open_table
+from jaxboost.data.columns import Column, Labels, Level, Numbers, Times, missing_rows
 from jaxboost.data.features import Feature, fit_categories, fit_feature, for_fitting
+from jaxboost.data.opening import Columns, open_table
 from jaxboost.data.parts import Part
 from jaxboost.parallel.processes import Processes
 

@@ -14,8 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxboost.boosting.config import SETTINGS, refuse_unknown
 from jaxboost.boosting.signatures import passes_on
-from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import EvalSet, is_traced
+from jaxboost.data.opening import open_table
 from jaxboost.data.parts import eval_sets
 from jaxboost.estimators.loss_params import get_loss_params, with_loss_params
 from jaxboost.loss import FunctionLoss, Loss, LossLike

@@ -12,9 +12,9 @@ from sklearn.utils import Tags
 
 from jaxboost import losses
 from jaxboost.boosting.signatures import passes_on
-from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import EvalSet
 from jaxboost.data.labels import Classes
+from jaxboost.data.opening import open_table
 from jaxboost.data.targets import read_weight
 from jaxboost.estimators.base import PARAMETERS, Booster, summed
 from jaxboost.loss import Loss, LossLike, overrides

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxboost import limits
 from jaxboost.data.binner import Binner
-from jaxboost.data.columns import Columns, Times, as_narwhals, read_array, read_series
+from jaxboost.data.columns import Times, as_narwhals, read_array, read_series
 from jaxboost.data.features import CategoryFeature, Feature, TimeFeature, bin_middles
+from jaxboost.data.opening import Columns
 from jaxboost.inspection.names import names_of_outputs
 from jaxboost.kernels.sparse import SparseBins
 from jaxboost.prediction.predictor import Predictor

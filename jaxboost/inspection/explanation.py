@@ -10,8 +10,8 @@ import numpy as np
 from jaxboost import limits
 from jaxboost.data import encoding
 from jaxboost.data.binner import Binner, Encoded
-from jaxboost.data.columns import open_table
 from jaxboost.data.features import Feature
+from jaxboost.data.opening import open_table
 from jaxboost.inspection.names import names_of_outputs
 from jaxboost.inspection.tree_shap import TreeShap
 from jaxboost.objective.outputs import output_position
@@ -113,8 +113,8 @@ def explain(model: Predictor, tree_shap: TreeShap, X: Any, offset: Any) -> Expla
         values *= _secants(np.asarray(forest.domain), mean_sum[:, None], values.sum(1).T).T[:, None]
     base = np.asarray(model.with_offset(np.tile(forest.link(mean_sum), (len(bins), 1)), offset))
     values = values[..., 0] if model.n_outputs == 1 else values
-    stored = None if isinstance(X, Encoded) else open_table(X).stored
-    rows = model.encode(X) if stored is None else stored().copy()
+    table = None if isinstance(X, Encoded) else open_table(X)
+    rows = table.stored().copy() if table and table.stored and table.keys is None else model.encode(X)
     if model.added is not None:
         rows = _beside(rows, model.added.values(bins))
     names = model.widened.feature_names, names_of_outputs(model)

@@ -56,17 +56,18 @@ def sorted_copy(values: np.ndarray) -> np.ndarray:
 
 
 def bin_values(values: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
-    """Write to `out` one more than the number of `edges` below each float value, or 0 for NaN."""
+    """Write to `out` one more than the number of `edges` below each value as a float, or 0 for NaN."""
     native = library()
     if native is None:
         for c, column in enumerate(values.T):
             out[:, c] = np.where(np.isnan(column), 0, 1 + np.searchsorted(edges[c], column))
         return
-    assert values.dtype in (np.float32, np.float64) and values.shape == out.shape
+    assert values.shape == out.shape
     assert edges.shape == (values.shape[1], N_BINS) and edges.dtype == np.float64 and edges.flags.c_contiguous
 
     def bin_slice(rows: slice) -> None:
         source, target = values[rows], out[rows]
+        source = source if source.dtype in (np.float32, np.float64) else source.astype(np.float64)
         native.jaxboost_bin(
             source.ctypes.data, source.itemsize, *source.shape, *source.strides,
             edges.ctypes.data, target.ctypes.data, out.strides[0],

@@ -42,11 +42,10 @@ def unusual_cells(matrix: np.ndarray, usual: np.ndarray | int, wanted: np.ndarra
 
 
 def nonzero_cells(matrix: np.ndarray) -> "csr_array":
-    """`unusual_cells` of floats whose usual value is zero, in half the time if the native library can read them."""
-    native = library()
-    if native is None or not (matrix.flags.c_contiguous and matrix.flags.aligned):
+    """`unusual_cells` where that is zero. The native library takes half the time, over floats that lie in order."""
+    native, lies_in_order = library(), matrix.flags.c_contiguous and matrix.flags.aligned
+    if native is None or matrix.dtype not in (np.float32, np.float64) or not lies_in_order:
         return unusual_cells(matrix, 0)
-    assert matrix.dtype in (np.float32, np.float64)
 
     def of_slice(rows: slice) -> _Found:
         block = matrix[rows]

@@ -15,8 +15,8 @@ from jaxboost.boosting import defaults
 from jaxboost.boosting.config import SETTINGS, Config, is_number, refuse_unknown
 from jaxboost.boosting.setup import Setup, precision_of
 from jaxboost.boosting.signatures import passes_on
-from jaxboost.data.columns import open_table
 from jaxboost.data.dataset import Dataset, is_traced
+from jaxboost.data.opening import open_table
 from jaxboost.data.parts import eval_sets
 from jaxboost.data.targets import read_weight
 from jaxboost.loss import Loss, LossLike, as_loss

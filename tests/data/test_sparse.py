@@ -7,14 +7,15 @@ import sys
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 
 import jaxboost as jb
 from jaxboost.data import binner as binning
-from jaxboost.data import columns, entries, repeats, table
+from jaxboost.data import entries, repeats, table, zeros
 from jaxboost.data.binner import Binner
-from jaxboost.data.columns import open_table
+from jaxboost.data.opening import open_table
 from jaxboost.kernels import host
 from jaxboost.kernels.sparse import SparseBins
 from jaxboost.parallel.processes import Processes
@@ -164,7 +165,7 @@ def test_a_dense_array_of_mostly_zeros_is_read_as_sparse(monkeypatch):
     with every_cell():
         expected = jb.fit(wide, Y, **QUICK)
     predicted = expected.predict(wide)
-    monkeypatch.setattr(columns, "_LEAST_CELLS_SCANNED", 0)
+    monkeypatch.setattr(zeros, "_LEAST_CELLS", 0)
     assert isinstance(expected.bin_compactly(wide), SparseBins)
     assert_same_model(jb.fit(wide, Y, **QUICK), expected)
     np.testing.assert_array_equal(expected.predict(wide), predicted)
@@ -223,3 +224,49 @@ assert np.allclose(explanation.base_values + explanation.used_values.sum(1), mod
 print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) < 700 * 1024
+
+
+def dummies(kind):
+    """A frame of mostly zeros: flags, counts, amounts, missing values and integers that floats would merge."""
+    frame = pd.DataFrame(random_matrix(np.random.default_rng(1), 17_000, 65)[:, np.arange(65) % 13 > 1]).add_prefix("x")
+    levels = pd.Series(np.arange(len(frame)) % 15).astype(str)
+    frame["long"] = np.where(levels == "3", 2**60 + np.arange(len(frame)) % 2, 0)
+    frame["counts"] = pd.array(np.where(levels == "4", 3, 0), "Int8")
+    frame.loc[::50, "counts"] = pd.NA
+    if kind == "pandas sparse":
+        frame = frame.astype({"x1": pd.SparseDtype("float32", 0), "x2": pd.SparseDtype("float32", np.nan)})
+    frame = frame.join(pd.get_dummies(levels, sparse=kind == "pandas sparse"))
+    return pl.from_pandas(frame) if kind == "polars" else frame
+
+
+@pytest.mark.parametrize("kind", ["pandas", "pandas sparse", "polars"])
+def test_a_frame_of_mostly_zeros_is_binned_as_its_columns_are(kind, monkeypatch):
+    frame = dummies(kind)
+    shuffled = frame[list(frame.columns)[::-1]]
+    assert open_table(frame).stored is not None
+    binner = Binner.fit(open_table(frame), None, 255, ["counts"])
+    found = [binner.compactly(each).dense() for each in (frame, shuffled)]
+    monkeypatch.setattr(zeros, "_LEAST_CELLS", np.inf)
+    assert binner == Binner.fit(open_table(dummies("pandas")), None, 255, ["counts"])
+    for bins in found:
+        np.testing.assert_array_equal(bins, binner.transform(dummies("pandas")))
+
+
+def test_a_frame_of_mostly_zeros_keeps_its_names_in_every_use():
+    frame = dummies("pandas")
+    y, shuffled = frame["3"] + 2.0 * frame["7"], frame[frame.columns[::-1]]
+    model = jb.fit(frame, y, **QUICK)
+    assert_same_model(jb.fit(jb.Dataset.from_batches(iter([(frame, y)])), **QUICK), model)
+    np.testing.assert_array_equal(model.predict(shuffled), model.predict(frame.assign(note="text")))
+    np.testing.assert_array_equal(model.encode(shuffled).values, model.encode(frame.assign(note="text")).values)
+    np.testing.assert_array_equal(model.explain(shuffled).data, model.explain(frame.assign(note="text")).data)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, ">i2", np.int64])
+@pytest.mark.parametrize("share", [0.03, 0.6])
+def test_an_array_of_integers_is_binned_as_its_floats_are(dtype, share):
+    random = np.random.default_rng(0)
+    X = (random.integers(1, 250, (20_000, 60)) * (random.random((20_000, 60)) < share)).astype(dtype)
+    found, expected = (jb.Dataset(each, np.arange(len(X))) for each in (X, X.astype(np.float64)))
+    assert found.binner == expected.binner
+    jax.tree.map(np.testing.assert_array_equal, found.rows.table, expected.rows.table)

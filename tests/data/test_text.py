@@ -15,7 +15,7 @@ import pytest
 
 import jaxboost as jb
 from jaxboost.data.binner import Binner
-from jaxboost.data.columns import open_table
+from jaxboost.data.opening import open_table
 from jaxboost.data.parts import Part, Values
 from jaxboost.data.survey import survey
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxboost as jb
 from jaxboost.data.binner import Binner
-from jaxboost.data.columns import open_table
+from jaxboost.data.opening import open_table
 from tests.data import tables
 from tests.forests import random_model, reloaded
 

@@ -114,6 +114,27 @@ def test_a_compact_copy_of_sampled_columns_changes_no_tree(share):
     jax.tree.map(np.testing.assert_array_equal, compact, in_place)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_columns_that_share_a_byte_change_no_tree(seed):
+    """Columns of few bins are packed from the column-major table, so without that each is counted by itself."""
+    random = np.random.default_rng(seed)
+    n_rows, n_columns, n_gradients = [(9013, 200, 1), (70_000, 30, 1), (9013, 30, 3)][seed % 3]
+    settings = PLAIN._replace(max_leaves=random.choice([0, 32]), colsample_bynode=random.choice([1, 0.3]))
+    _, growth = problem(seed, n_rows, settings._replace(colsample_bytree=random.choice([1, 0.6])), n_columns)
+    n_bins = random.choice(random.choice([2, 3, 3, 4, 7, 16, 17, 85, 128, 256], 4), n_columns).astype(np.int32)
+    bins = (random.random((n_rows, n_columns)) * np.minimum(n_bins, random.choice([3, 256]))).astype(np.uint8)
+    bins[:, 0], n_bins[0] = bins[:, 1], 256  # a tie, which the first column must win though it is packed last
+    table = Table(bins, np.ascontiguousarray(bins.T), n_bins, np.arange(n_columns) % 5 == 4)
+    effects = np.sin(bins[:, :12] + np.arange(12)).sum(1) + 3 * (bins[:, 0] > 0)
+    gradient = (random.normal(size=(1, n_gradients, n_rows)) + effects - effects.mean()) * growth.active
+    growth = growth._replace(gradient=np.float32(gradient))
+    packed, apart = (
+        grow_compiled(CpuKernels(), layout, growth, TreeShape(32)) for layout in (table, table._replace(columns=None))
+    )
+    assert np.count_nonzero(packed[0].count) > 20
+    jax.tree.map(np.testing.assert_array_equal, packed, apart)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0, 3e38])
 def test_nonsense_statistics_and_settings_give_a_valid_tree(bad):
     table, growth = problem(2)
