@@ -92,7 +92,7 @@ def strings(n):
 def dummies(n):
     """A frame from `pandas.get_dummies`, of six categories with 5 to 100 levels."""
     X, y = table(n)
-    levels = (pd.DataFrame(X[:, :6]).rank(pct=True) * (5, 8, 12, 30, 50, 100)).astype(int).astype(str)
+    levels = (pd.DataFrame(X[:, :6]).rank(pct=True) * [5, 8, 12, 30, 50, 100]).astype(int).astype(str)
     return fits(pd.get_dummies(levels), y)
 
 

@@ -74,8 +74,8 @@ class DenseSearch {
     const int64_t n_cached = kBytesInCache / (apart_.n_columns() * sizeof(Cumulative));  // leaves' histograms
     const double summing = 1.5 * bins;  // a column, in counted cells
     const double keeping = n_cached >= tree_.problem.max_leaves ? 0.3 * bins : 100 + (n_cached ? 1 : 4) * bins;
-    const double saved = summing + keeping - 2 * share * summing, fields = double(layout_.n_fields()) / apart_.n_columns();
-    const double for_each_row = share * kScattered - kSmallerChild * fields;
+    const double saved = summing + keeping - 2 * share * summing;
+    const double for_each_row = share * kScattered - kSmallerChild * layout_.n_fields() / layout_.n_columns();
     return std::clamp(saved / std::max(for_each_row, 1e-3), 0.0, 1e9);
   }
 
@@ -185,7 +185,8 @@ class DenseSearch {
     for (size_t j = 0; j < jobs.size(); ++j) {
       const int first = j % n_strips * n_fields / n_strips, end = (j % n_strips + 1) * n_fields / n_strips;
       jobs[j].pair = pairs[j / n_strips];
-      jobs[j].fields = {end - first, &layout_.places[first], &layout_.widths[first], &layout_.firsts[first], layout_.radices.data()};
+      jobs[j].fields = {end - first, &layout_.places[first], &layout_.widths[first], &layout_.firsts[first],
+                        layout_.radices.data()};
       jobs[j].begin = layout_.firsts[first];
       jobs[j].end = layout_.firsts[end];
     }
@@ -200,7 +201,8 @@ class DenseSearch {
     for (const Pair& pair : pairs) n_counted += RowCount(pair.counted);
     const bool misses_cache = n_rows * (layout_.row_width + int64_t{sizeof *tree_.root.cells}) > kBytesInCache;
     const bool shares_lines = n_jobs > 1 && n_counted * kRowsForOneCounted >= n_rows;
-    const bool has_room = n_jobs <= kMostJobs && int64_t(pairs.size()) * layout_.n_columns() * (n_threads - 1) <= SpareColumns(tree_.problem);
+    const int64_t n_spare = pairs.size() * layout_.n_columns() * (n_threads - 1);
+    const bool has_room = n_jobs <= kMostJobs && n_spare <= SpareColumns(tree_.problem);
     const bool is_shared_out = tree_.partition.n_blocks() >= 4 * n_threads && n_counted >= kLeastRowsInAPart * n_jobs * n_threads;
     return misses_cache && shares_lines && has_room && is_shared_out;
   }

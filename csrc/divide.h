@@ -17,7 +17,7 @@ template <class First>
 JB_VECTORS int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, const First& given) {
   // For each 8-bit mask, the byte shuffle that moves the marked rows to the front.
   alignas(16) static constexpr auto kShuffles = PlacesOfBits(0x0100, 0x0202);
-  // A local copy is known not to change when a row is stored, so it stays in registers.
+  // A local copy is known not to change when a mask is stored, so it stays in registers.
   const std::conditional_t<std::is_same_v<First, RowBits>, const First&, First> first = given;
   int64_t kept = 0;
   // Rows are asked about before any is moved. Otherwise each load waits to learn where the last rows were stored.
@@ -36,7 +36,8 @@ JB_VECTORS int64_t DivideByEights(uint16_t* list, uint16_t* rest, int64_t size, 
     for (int64_t i = begin, j = 0; i < end; i += 8, ++j) {
       const uint64_t mask = masks[j];
       const EightRows eight = LoadRows(list + i);
-      const EightRows marked = Shuffle(eight, LoadRows(kShuffles[mask].data())), others = Shuffle(eight, LoadRows(kShuffles[255 - mask].data()));
+      const EightRows marked = Shuffle(eight, LoadRows(kShuffles[mask].data()));
+      const EightRows others = Shuffle(eight, LoadRows(kShuffles[255 - mask].data()));
       std::memcpy(list + kept, &marked, sizeof marked);
       std::memcpy(rest + i - kept, &others, sizeof others);
       kept += __builtin_popcount(mask);

@@ -26,7 +26,8 @@ struct Workspace {
     Take(bits, Partition::WordsOfBits(problem.n_rows));
     Take(parts, SpareColumns(problem));
     Take(histograms, problem.max_leaves * problem.n_dense);
-    Take(sides, problem.SearchesByCode() ? (problem.max_leaves + problem.n_threads) * (S + 2) * (2 * problem.entries.n_coded + 16) : 0);
+    const int64_t most_sides = problem.SearchesByCode() ? 2 * problem.entries.n_coded + 16 : 0;  // with their padding
+    Take(sides, (problem.max_leaves + problem.n_threads) * (S + 2) * most_sides);
     Take(compact, problem.n_rows * Layout::MostBytesInARow(problem));
   }
 

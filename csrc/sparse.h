@@ -1,4 +1,4 @@
-// The best splits on the columns that store only the rows outside their usual bin, in time that follows those entries.
+// The best splits on any columns that store only the rows outside their usual bin, in time that follows those entries.
 //
 // A leaf's histogram lists only its occupied bins, and a column with too few entries to fill a leaf is dropped for good.
 // Most others are ruled out by the bound in stored.h. A column keeps its greatest |g - a m| / √a as its `reach`. While

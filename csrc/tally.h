@@ -92,7 +92,8 @@ class Tally {
   };
 
   void Sum(const StoredRows<S>& rows, const SparseLayout& layout) {
-    rows.Each(rows.tree.problem.entries.by_row, [slots = slots_.data(), find = layout.Finder()](int64_t, const Cell& cell, auto at, auto end) {
+    const uint32_t* const by_row = rows.tree.problem.entries.by_row;
+    rows.Each(by_row, [slots = slots_.data(), find = layout.Finder()](int64_t, const Cell& cell, auto at, auto end) {
       for (const Lanes sums = Unpacked(cell); at < end; ++at) slots[find(*at).first_slot + *at % kBins].sums += sums;
     });
   }

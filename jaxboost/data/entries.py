@@ -8,6 +8,7 @@ from jaxboost.kernels import host
 from jaxboost.kernels.interface import Entries
 from jaxboost.kernels.native import library
 from jaxboost.kernels.sparse import SparseBins
+from jaxboost.parallel.placement import place
 
 _ENTRY_COST = 6  # in dense cells: of counting a stored entry, and roughly of keeping it
 ROW_COST = 24  # likewise, of visiting a row's entries at all
@@ -34,7 +35,7 @@ def usual_bins(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def laid_out(
     bins: SparseBins, counts: np.ndarray, is_sparse: np.ndarray, n_bins: np.ndarray, dense: np.ndarray
 ) -> Entries:
-    """The entries of the columns that are sparse, as NumPy arrays. What `bins` store of the others goes into `dense`.
+    """The entries of the columns that are sparse. What `bins` store of the others goes into `dense`.
 
     `counts` has the number of cells that `bins` store in each column.
     """
@@ -43,13 +44,13 @@ def laid_out(
     column_starts = np.append(0, np.where(is_sparse, counts, 0).cumsum())
     n_entries = int(column_starts[-1])
     limits.require("Stored entries in X", n_entries, limits.MAX_ENTRIES)
-    place = np.where(is_sparse, -1, np.cumsum(~is_sparse) - 1).astype(np.int32)
+    places = np.where(is_sparse, -1, np.cumsum(~is_sparse) - 1).astype(np.int32)
     row_starts = host.aligned_empty((len(bins) + 1,), np.uint32)
     by_row, rows, entry_bins = (_padded_room(n_entries, dtype) for dtype in (np.uint32, np.uint32, np.uint8))
     given = np.asarray(stored.indptr, np.int64), np.asarray(stored.indices, np.int32), stored.data
     filled = column_starts.astype(np.uint32), row_starts, by_row, rows, entry_bins
     native.jaxboost_lay_out_entries(
-        *(each.ctypes for each in given), len(bins), place.ctypes, bins.usual.ctypes,
+        *(each.ctypes for each in given), len(bins), places.ctypes, bins.usual.ctypes,
         dense.ctypes, dense.shape[1], *(each.ctypes for each in filled),
     )  # fmt: skip
 
@@ -60,9 +61,8 @@ def laid_out(
     if n_coded[0] > _MOST_CODES:
         codes, coded = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
     coded = coded[: host.padded_size(int(n_coded[0]))]
-    return Entries(
-        place, bins.usual, row_starts, by_row, column_starts.astype(np.uint32), rows, entry_bins, codes, coded
-    )
+    arrays = places, bins.usual, row_starts, by_row, column_starts.astype(np.uint32), rows, entry_bins, codes, coded
+    return Entries._make(place(array, None) for array in arrays)
 
 
 def _padded_room(size: int, dtype: type) -> np.ndarray:

@@ -134,7 +134,7 @@ def cpu_table(
         is_sparse = sparse_columns(np.maximum(in_training / n_train, in_all / len(bins)), binner, size)
         bins = bins.padded(size)
         if is_sparse.any():
-            dense = host.aligned_empty((size, np.count_nonzero(~is_sparse)), np.uint8)
+            dense = host.aligned_empty((size, int(np.count_nonzero(~is_sparse))), np.uint8)
             dense[:] = bins.usual[~is_sparse]
             return _with_entries(dense, laid_out(bins, in_all, is_sparse, binner.n_bins, dense), binner, n_train, lean)
         own = host.aligned_empty((size, padded_width(size, n_columns)), np.uint8)
@@ -159,18 +159,18 @@ def _is_worth_a_copy(bins: np.ndarray) -> bool:
 
 
 def _with_entries(dense: np.ndarray, entries: Entries, binner: Binner, n_train: int, lean: bool) -> Table:
-    """The table of the `dense` columns' bins and the others' `entries`, which are on the host."""
-    starts = np.asarray(entries.column_starts)
+    """The table of the `dense` columns' bins and the others' `entries`."""
+    starts, rows, places = map(np.asarray, (entries.column_starts, entries.rows, entries.place))
     varies = starts[1:] > starts[:-1]
-    varies[varies] = entries.rows[starts[:-1][varies]] < n_train  # its first entry is a training row's
-    varies[entries.place >= 0] = np.not_equal(*_extremes(dense[:n_train]))
+    varies[varies] = rows[starts[:-1][varies]] < n_train  # its first entry is a training row's
+    varies[places >= 0] = np.not_equal(*_extremes(dense[:n_train]))
     is_copied = not lean and _is_worth_a_copy(dense)
     table = Table(
         place(dense, None),
         place(host.transposed(dense), None) if is_copied else None,
         place(np.where(varies, binner.n_bins, 1).astype(np.int32), None),
         place(binner.categorical, None) if binner.categorical.any() else None,
-        Entries._make(place(array, None) for array in entries),
+        entries,
     )
     weakref.finalize(table.bins, release_scratch)
     return table

@@ -53,12 +53,14 @@ def to_treelite(model: Predictor, dtype: DTypeLike, link: bool) -> treelite.Mode
         base_scores=export.start.tolist(),
         attributes={"features": describe_encoding(model.binner, model.feature_names)},
     )
+    gains = np.nan_to_num(nodes.gain).tolist()
     for root, end in zip(nodes.roots[:-1].tolist(), nodes.roots[1:].tolist(), strict=True):
         builder.start_tree()
         for node in range(root, end):
             builder.start_node(node - root)
             if nodes.is_split[node]:
                 _add_split(builder, export, node, root)
+                builder.gain(gains[node])
             else:
                 builder.leaf(export.value[node].tolist() if shared else float(export.value[node, 0]))
             builder.data_count(int(nodes.count[node]))
@@ -87,7 +89,6 @@ def _add_split(builder: ModelBuilder, export: Export, node: int, root: int) -> N
         builder.numerical_test(feature, float(np.finfo(export.dtype).min), opname="<", **links)
     else:
         builder.numerical_test(feature, threshold, opname="<=", **links)
-    builder.gain(float(np.nan_to_num(export.nodes.gain[node])))
 
 
 def _postprocessor(export: Export, link: bool) -> PostProcessorFunc:

@@ -27,8 +27,8 @@ class Entries(NamedTuple):
     column_starts: Array  # (columns + 1,) uint32
     rows: Array  # (entries,) uint32, rising within a column
     bins: Array  # (entries,) uint8
-    codes: Array  # (entries,) uint16: `by_row` again, as places in `coded`. Both are empty if those would not do
-    coded: Array  # uint32: the distinct values of `by_row`
+    codes: Array  # (entries,) uint16: `by_row` again, as places in `coded`. Both are empty past 2^16 of those
+    coded: Array  # uint32: the distinct values of `by_row`, in rising order
 
 
 class Table(NamedTuple):

@@ -7,7 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxboost.compiler.programs import Small, fetched, on_host, placed, xp
-from jaxboost.objective.seam import Objective, Reading
+from jaxboost.objective.seam import Objective, Reading, shifted
+
+_SCORES_WORTH_COMPILING = 2**19  # for fewer, NumPy's sums and their copies take less time than compiling `shifted`
 
 
 class Landscape(NamedTuple):
@@ -30,6 +32,8 @@ class Landscape(NamedTuple):
         return self.replace(domain=None if on_host() and np.isinf(domain).all() else domain)
 
     def scores(self, constant: Small) -> Array:
+        if self.base.size >= _SCORES_WORTH_COMPILING:
+            return shifted(self.base, constant)
         return placed(fetched(self.base) + constant[:, None])
 
     def at(self, constant: Small) -> Reading:
