@@ -160,18 +160,14 @@ class Binner:
         return list(self.names or (f"x{index}" for index in range(len(self.features))))
 
     @functools.cached_property
-    def _bin_counts(self) -> list[list[int]]:
-        return list(map(bin_counts, self.features))
-
-    @functools.cached_property
     def n_bins(self) -> np.ndarray:
         """The number of bins in each binned column."""
-        return np.fromiter(itertools.chain.from_iterable(self._bin_counts), np.int32)
+        return np.fromiter(itertools.chain.from_iterable(map(bin_counts, self.features)), np.int32)
 
     @functools.cached_property
     def source(self) -> np.ndarray:
         """The feature that each binned column comes from."""
-        return np.repeat(np.arange(len(self.features)), list(map(len, self._bin_counts)))
+        return np.repeat(np.arange(len(self.features)), [len(bin_counts(feature)) for feature in self.features])
 
     @functools.cached_property
     def categorical(self) -> np.ndarray:

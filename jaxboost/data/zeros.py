@@ -30,12 +30,13 @@ def is_frame_mostly_zeros(frame: Any) -> bool:
     """Of a narwhals frame, all of whose columns must hold numbers."""
     if not _is_large(*frame.shape):
         return False
-    keys, shares = frame.columns, 0.0
-    for index in np.random.default_rng(0).choice(len(keys), _COLUMNS_LOOKED_AT, replace=False):
-        some = frame.get_column(keys[index])[:: 1 + len(frame) // _CELLS_LOOKED_AT]
-        if not _holds_numbers(some):
+    keys, random, shares = frame.columns, np.random.default_rng(0), 0.0
+    rows = np.sort(random.integers(len(frame), size=_CELLS_LOOKED_AT))
+    for index in random.choice(len(keys), _COLUMNS_LOOKED_AT, replace=False):
+        series = frame.get_column(keys[index])
+        if not _holds_numbers(series):
             return False
-        shares += len(_cells(some)[0]) / len(some)
+        shares += len(_cells(series[rows])[0]) / len(rows)
         if shares >= _MOST_NONZERO * _COLUMNS_LOOKED_AT:
             return False
     return all(map(_holds_numbers, frame.iter_columns()))

@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import jax
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 
@@ -236,13 +238,13 @@ def dummies(kind):
     if kind == "pandas sparse":
         frame = frame.astype({"x1": pd.SparseDtype("float32", 0), "x2": pd.SparseDtype("float32", np.nan)})
     frame = frame.join(pd.get_dummies(levels, sparse=kind == "pandas sparse"))
-    return pl.from_pandas(frame) if kind == "polars" else frame
+    return {"polars": pl.from_pandas, "arrow": pa.table}.get(kind, pd.DataFrame)(frame)
 
 
-@pytest.mark.parametrize("kind", ["pandas", "pandas sparse", "polars"])
+@pytest.mark.parametrize("kind", ["pandas", "pandas sparse", "polars", "arrow"])
 def test_a_frame_of_mostly_zeros_is_binned_as_its_columns_are(kind, monkeypatch):
     frame = dummies(kind)
-    shuffled = frame[list(frame.columns)[::-1]]
+    shuffled = nw.from_native(frame).select(open_table(frame).names[::-1]).to_native()
     assert open_table(frame).stored is not None
     binner = Binner.fit(open_table(frame), None, 255, ["counts"])
     found = [binner.compactly(each).dense() for each in (frame, shuffled)]
