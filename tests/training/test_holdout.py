@@ -109,8 +109,11 @@ def test_a_normal_s_scale_is_held_back_until_its_mean_has_settled(monkeypatch):
     X, signal, random = table(500, 5)
     y, y_new = signal + random.normal(0, 0.3, 500), SIGNAL_NEW + random.normal(0, 0.3, len(X_NEW))
 
+    class TracedAfresh(jb.losses.Normal):
+        pass
+
     def held_out_loss():
-        model = jb.fit(X, y, jb.losses.Normal(), n_estimators=100)
+        model = jb.fit(X, y, TracedAfresh(), n_estimators=100)
         return jax.vmap(model.loss)(model.predict_raw(X_NEW), y_new).mean()
 
     held_back = held_out_loss()
