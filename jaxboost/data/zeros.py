@@ -36,7 +36,9 @@ def is_frame_mostly_zeros(frame: Any) -> bool:
         series = frame.get_column(keys[index])
         if not _holds_numbers(series):
             return False
-        shares += len(_cells(series[rows])[0]) / len(rows)
+        values = pandas_numbers(series)  # pandas cannot take rows from an array in the other byte order, and NumPy can
+        some = np.flatnonzero(values[rows]) if isinstance(values, np.ndarray) else _cells(series[rows])[0]
+        shares += len(some) / len(rows)
         if shares >= _MOST_NONZERO * _COLUMNS_LOOKED_AT:
             return False
     return all(map(_holds_numbers, frame.iter_columns()))

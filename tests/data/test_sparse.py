@@ -237,6 +237,8 @@ def dummies(kind):
     frame.loc[::50, "counts"] = pd.NA
     if kind == "pandas sparse":
         frame = frame.astype({"x1": pd.SparseDtype("float32", 0), "x2": pd.SparseDtype("float32", np.nan)})
+    if kind == "pandas":
+        frame = frame.astype({name: ">f4" for name in frame.columns[:50]})
     frame = frame.join(pd.get_dummies(levels, sparse=kind == "pandas sparse"))
     return {"polars": pl.from_pandas, "arrow": pa.table}.get(kind, pd.DataFrame)(frame)
 
