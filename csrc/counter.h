@@ -44,10 +44,7 @@ class Counter {
   static constexpr int64_t kStride = kBins + 64 / sizeof(Cell);
 
  public:
-  Counter(const Fields& fields, Cumulative<S>* out)
-      : places_(fields.places), fields_(fields), width_(fields.size), out_(out) {
-    Clear();
-  }
+  Counter(const Fields& fields, Cumulative<S>* out) : fields_(fields), out_(out) { Clear(); }
 
   // Some rows of a block. `rows` is read up to kAhead places past its end, though only to prefetch.
   struct Batch {
@@ -61,14 +58,14 @@ class Counter {
   // Asks for a batch's first rows, for which `Add` would have to wait.
   void Expect(const Batch& batch) const {
     for (int64_t i = 0; i < std::min(RowsAhead(), batch.n_rows); ++i) {
-      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + places_[0]);
-      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + places_[width_ - 1]);
+      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + fields_.places[0]);
+      Prefetch(batch.bins + batch.rows[i] * batch.n_columns + fields_.places[fields_.size - 1]);
       Prefetch(batch.cells + batch.rows[i]);
     }
   }
 
   void Add(Batch batch) {
-    const bool dense = places_[width_ - 1] - places_[0] == width_ - 1;
+    const bool dense = fields_.places[fields_.size - 1] - fields_.places[0] == fields_.size - 1;
     while (batch.n_rows > 0) {
       const int64_t done = fields_.mergings ? AddSomeMerged(batch) : dense ? AddSome<true, kStrip>(batch) : AddSome<false, kStrip>(batch);
       if (done == batch.n_rows) return;
@@ -81,7 +78,7 @@ class Counter {
   // Adds what has been counted to the running sums.
   void Flush() {
     Cumulative<S>* out = out_;
-    for (int j = 0; j < width_; ++j) {
+    for (int j = 0; j < fields_.size; ++j) {
       const int n_columns = fields_.firsts ? fields_.firsts[j + 1] - fields_.firsts[j] : 1;
       if (n_columns == 1) out->Take(cells_ + j * kStride, fields_.widths[j], flushed_);
       else TakeDigits(cells_ + j * kStride, fields_.radices + fields_.firsts[j], n_columns, out);
@@ -94,7 +91,7 @@ class Counter {
   // Enough to cover a wait for memory. A row that is fetched sooner leaves the fastest cache again before its turn.
   int64_t RowsAhead() const {
     constexpr int kCellsAhead = 384, kLeastAhead = 12;
-    return std::clamp<int>(kCellsAhead / width_, kLeastAhead, kAhead);
+    return std::clamp<int>(kCellsAhead / fields_.size, kLeastAhead, kAhead);
   }
 
   // Sums a field's `cells` by each of its digits in turn, from the first, and folds that digit away.
@@ -114,15 +111,15 @@ class Counter {
   }
 
   void Clear() {
-    for (int j = 0; j < width_; ++j) std::memset(cells_ + j * kStride, 0, fields_.widths[j] * sizeof(Cell));
+    for (int j = 0; j < fields_.size; ++j) std::memset(cells_ + j * kStride, 0, fields_.widths[j] * sizeof(Cell));
     load_ = Cells<S>::kEmptyLoad;
   }
 
   // Calls add(a row's bins from the first column, its cell) for as long as no cell can overflow. Returns how often.
   template <bool Dense, class Add>
   int64_t EachRow(const Batch& batch, const Add& add) {
-    const int64_t n_columns = batch.n_columns, last = places_[width_ - 1] - places_[0];
-    const uint8_t* const bins = batch.bins + places_[0];
+    const int64_t n_columns = batch.n_columns, last = fields_.places[fields_.size - 1] - fields_.places[0];
+    const uint8_t* const bins = batch.bins + fields_.places[0];
     const Cell* const cells = batch.cells;
     const int64_t rows_ahead = RowsAhead();
     uint64_t load = load_;
@@ -145,12 +142,12 @@ class Counter {
   template <bool Dense, int64_t Whole>
   int64_t AddSome(const Batch& batch) {
     if constexpr (Whole > 0) {
-      if (width_ < Whole) return AddSome<Dense, Whole - 4>(batch);
+      if (fields_.size < Whole) return AddSome<Dense, Whole - 4>(batch);
     }
     return Vectorized([&]() -> int64_t {
-      const int64_t rest = width_ - Whole;
+      const int64_t rest = fields_.size - Whole;
       int64_t place[kStrip];
-      for (int j = 0; j < width_ && !Dense; ++j) place[j] = places_[j] - places_[0];
+      for (int j = 0; j < fields_.size && !Dense; ++j) place[j] = fields_.places[j] - fields_.places[0];
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
       return EachRow<Dense>(batch, [&](const uint8_t* row, const Cell& cell) {
 #pragma GCC unroll 8
@@ -168,10 +165,10 @@ class Counter {
 
   int64_t AddSomeMerged(const Batch& batch) {
     return Vectorized([&]() -> int64_t {
-      const int64_t width = width_;
+      const int64_t width = fields_.size;
       Merging mergings[kStrip];
       int32_t places[kStrip];
-      for (int j = 0; j < width; ++j) mergings[j] = fields_.mergings[j], places[j] = places_[j] - places_[0];
+      for (int j = 0; j < width; ++j) mergings[j] = fields_.mergings[j], places[j] = fields_.places[j] - fields_.places[0];
       auto* const sums = reinterpret_cast<Cell(*)[kStride]>(cells_);
       return EachRow<false>(batch, [&](const uint8_t* row, const Cell& cell) {
 #pragma GCC unroll 4
@@ -182,9 +179,7 @@ class Counter {
 
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
-  const int32_t* const places_;
   const Fields fields_;
-  const int width_;
   Cumulative<S>* const out_;
   uint64_t load_;
   bool flushed_ = false;

@@ -40,7 +40,7 @@ class Teams {
   Teams(const Problem& problem, ffi::ThreadPool pool, int64_t n_trees)
       : problem_(problem), pool_(pool), n_bytes_(Workspace<S>::Bytes(problem)) {
     constexpr int64_t kBytesForEachThread = 32 << 20;
-    const int64_t n_threads = std::max<int64_t>(pool.num_threads(), 1);
+    const int64_t n_threads = problem.n_threads;
     const int64_t bytes_of_a_team = n_bytes_ + problem.entries.count * sizeof(Sums<S>);
     most_teams_ = std::clamp<int64_t>(n_threads * kBytesForEachThread / bytes_of_a_team, 1, std::min(n_threads, n_trees));
   }
@@ -74,7 +74,7 @@ void GrowAll(const Problem& problem, ffi::ThreadPool pool, int64_t n_trees, cons
              const OutputOf& output_of) {
   if (n_trees == 0) return;
   const Teams<S> teams(problem, pool, n_trees);
-  const Roots roots(problem, n_trees, std::max<int64_t>(pool.num_threads(), 1));
+  const Roots roots(problem, n_trees, problem.n_threads);
   const bool counts_roots = S == 1 && roots.AreWorthCounting();
   const int64_t batch_size = counts_roots ? roots.batch_size() : n_trees, root_bytes = counts_roots ? roots.Bytes() : 0;
   const Scratch scratch(root_bytes + teams.Bytes());

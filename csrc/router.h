@@ -12,8 +12,6 @@
 
 namespace jaxboost {
 
-inline bool HasBit(const uint8_t* bits, int index) { return bits[index / 8] >> index % 8 & 1; }
-
 // Reads a row's bin from a column-major table.
 struct ByColumn {
   const uint8_t *bins, *goes_left;

@@ -11,6 +11,8 @@ namespace jaxboost {
 
 constexpr float kCategorySmoothing = 10;
 
+inline bool HasBit(const uint8_t* bits, int index) { return bits[index / 8] >> index % 8 & 1; }
+
 template <int S>
 struct Split {
   float gain = 0;
@@ -21,7 +23,7 @@ struct Split {
   // Of equal splits, that on the first column is kept, in whatever order they are found.
   bool IsBeatenBy(float other_gain, int other_column) const { return other_gain > gain || (other_gain == gain && other_column < column); }
 
-  bool GoesLeft(int bin) const { return left_bins[bin / 8] >> (bin % 8) & 1; }
+  bool GoesLeft(int bin) const { return HasBit(left_bins, bin); }
   void Send(int bin, bool to_left) { left_bins[bin / 8] = (left_bins[bin / 8] & ~(1 << bin % 8)) | to_left << bin % 8; }
 
   void SendFirst(int n_left, bool missing_left) {

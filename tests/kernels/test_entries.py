@@ -82,10 +82,10 @@ def random_growth(random, bins, n_gradients, constrained):
 @pytest.mark.parametrize(
     ("n_cases", "n_rows", "n_columns", "n_dense", "n_gradients", "constrained"),
     [
-        (100, 700, 30, 3, 1, False),
-        (100, 700, 30, 0, 1, True),
-        (25, 400, 300, 1, 3, False),
-        (4, 70_000, 12, 2, 1, False),
+        (150, 700, 30, 3, 1, False),
+        (150, 700, 30, 0, 1, True),
+        (40, 400, 300, 1, 3, False),
+        (6, 70_000, 12, 2, 1, False),
     ],
 )
 def test_entries_change_no_tree(n_cases, n_rows, n_columns, n_dense, n_gradients, constrained, few_values):
